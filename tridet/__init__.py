@@ -1,0 +1,6 @@
+"""Fused Triton kernels for FCOS and Faster R-CNN."""
+
+from tridet.structures import Batch, Detections, Targets
+from tridet.version import __version__
+
+__all__ = ["Batch", "Detections", "Targets", "__version__"]
