@@ -1,0 +1,62 @@
+"""Boxes and their captions on an image."""
+
+from __future__ import annotations
+
+import colorsys
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from tridet.data.errors import printable
+
+_SHORTEST_LONG_SIDE = 400  # smaller images are enlarged, or the captions would hide them
+
+
+def draw_detections(
+    image: Tensor | Image.Image,
+    boxes: Tensor | NDArray[Any],
+    labels: Tensor | NDArray[Any],
+    scores: Tensor | NDArray[Any] | None = None,
+    classes: Sequence[str] | None = None,
+    *,
+    enlarge: bool = False,
+) -> Image.Image:
+    """A copy of `image` (Pillow's, or uint8 [3, H, W]) with xyxy `boxes`, one colour per class, the best on top.
+
+    With `enlarge`, a small image is scaled up by a whole factor first.
+    """
+    if isinstance(image, Tensor):
+        image = Image.fromarray(image.permute(1, 2, 0).cpu().numpy())
+    zoom = -(-_SHORTEST_LONG_SIDE // max(image.size)) if enlarge else 1
+    picture = image.convert("RGB").resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
+    draw = ImageDraw.Draw(picture)
+    font, line = _font(max(10, max(picture.size) // 55)), max(1, round(max(picture.size) / 320))
+    ranks = [1.0] * len(boxes) if scores is None else scores.tolist()
+    for score, box, label in sorted(zip(ranks, boxes.tolist(), labels.tolist())):
+        x1, y1, x2, y2 = (min(max(value * zoom, 0), side - 1) for value, side in zip(box, picture.size * 2))
+        if not (x1 <= x2 and y1 <= y2):  # also true of NaN
+            continue
+        name = str(label) if classes is None else printable(classes[label])[:60]
+        caption = name if scores is None else f"{name} {score:.2f}"
+        _, _, width, height = draw.textbbox((0, 0), caption, font=font)
+        left, top = max(0, min(x1, picture.width - width - 4)), y1 - height - 2 if y1 >= height + 2 else y1
+        draw.rectangle((x1, y1, x2, y2), outline=_colour(label), width=line)
+        draw.rectangle((left, top, left + width + 3, top + height + 2), fill=_colour(label))
+        draw.text((left + 2, top), caption, fill="black", font=font)
+    return picture
+
+
+def _colour(label: int) -> tuple[int, ...]:
+    """Steps of the golden ratio keep neighbouring classes' hues apart."""
+    return tuple(round(255 * value) for value in colorsys.hsv_to_rgb((0.33 + label * 0.618034) % 1, 0.6, 1))
+
+
+@lru_cache(maxsize=16)
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    from matplotlib import get_data_path  # its font covers far more scripts than Pillow's own
+
+    return ImageFont.truetype(f"{get_data_path()}/fonts/ttf/DejaVuSans.ttf", size)

@@ -1,0 +1,34 @@
+"""The one error that bad data raises, and the limits past which it is raised."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+MAX_IMAGE_PIXELS = 80_000_000
+MAX_IMAGE_SIDE = 65_535
+MAX_JSON_BYTES = 2**30  # a whole data set's labels, or its results
+MAX_LIST_BYTES = 2**28  # a list of image names
+MAX_LABEL_BYTES = 2**23  # one image's labels, a list of classes or a data.yaml
+MAX_BOXES_PER_IMAGE = 10_000
+MAX_CLASSES = 100_000
+
+StrPath = str | os.PathLike[str]
+
+
+class DataError(ValueError):
+    """Images, labels or results that cannot be used. The message names the file and the cause."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelt out, so that it cannot steer a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def quoted(value: Any) -> str:
+    """A value from a file, short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."

@@ -1,0 +1,126 @@
+"""Image files to RGB pixels, however a camera or an editor saved them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, UnidentifiedImageError
+from torch import Tensor
+
+from tridet.data.errors import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE, DataError, StrPath
+
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".webp", ".avif", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
+)
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")  # none of which starts another program
+
+# By EXIF orientation. From 5 on, height and width trade places.
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class Header(NamedTuple):
+    stored: tuple[int, int]  # height and width of the pixels in the file
+    orientation: int
+
+    @property
+    def upright(self) -> tuple[int, int]:
+        return self.stored[::-1] if self.orientation >= 5 else self.stored
+
+
+def check_size(size: tuple[int, int], what: str) -> None:
+    height, width = size
+    if height * width > MAX_IMAGE_PIXELS or max(size) > MAX_IMAGE_SIDE:
+        raise DataError(
+            f"{what} is {width}x{height} pixels; the limits are {MAX_IMAGE_PIXELS:,} pixels "
+            f"and {MAX_IMAGE_SIDE:,} a side: cut it into tiles or scale it down"
+        )
+
+
+def read_header(path: StrPath) -> Header:
+    """An image's size and orientation, without decoding it."""
+    with _opened(path) as image:
+        return _header(image)
+
+
+def read_image(path: StrPath) -> Tensor:
+    """An image file as upright RGB: uint8, [3, H, W]."""
+    return torch.from_numpy(np.array(decode(path))).permute(2, 0, 1)
+
+
+def decode(
+    path: StrPath, labelled: tuple[int, int] | None = None, wanted: tuple[int, int] | None = None
+) -> Image.Image:
+    """Upright RGB, unless the `labelled` height and width show that the labels were drawn on the stored pixels.
+
+    A JPEG is decoded at a half, a quarter or an eighth of its size if that is still as large as `wanted`.
+    """
+    with _opened(path) as opened:
+        header = _header(opened)
+        as_stored = labelled == header.stored != header.upright
+        orientation = 1 if as_stored else header.orientation
+        if wanted is not None:
+            _draft(opened, wanted if orientation >= 5 else wanted[::-1])
+        opened.load()
+        image = _to_rgb(opened)
+        return image.transpose(_TO_UPRIGHT[orientation]) if orientation in _TO_UPRIGHT else image
+
+
+@contextmanager
+def _opened(path: StrPath) -> Iterator[Image.Image]:
+    try:
+        with open(path, "rb") as file:
+            image = Image.open(file, formats=_FORMATS)
+            check_size((image.height, image.width), str(path))
+            yield image
+    except DataError:
+        raise
+    except FileNotFoundError:
+        raise DataError(f"the image {path} is missing") from None
+    except UnidentifiedImageError:
+        raise DataError(f"{path} is not an image in one of the formats {', '.join(_FORMATS)}") from None
+    except Image.DecompressionBombError:
+        raise DataError(f"{path} is larger than the limit of {MAX_IMAGE_PIXELS:,} pixels") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's decoders raise all of these
+        raise DataError(f"cannot read the image {path}: {error}") from error
+
+
+def _header(image: Image.Image) -> Header:
+    # Pillow turns a TIFF upright by itself, and decodes a whole PNG when asked for EXIF that its header lacks.
+    tagged = image.format != "TIFF" and ("exif" in image.info or image.format == "AVIF")
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1) if tagged else 1
+    return Header((image.height, image.width), orientation if orientation in _TO_UPRIGHT else 1)
+
+
+def _draft(image: Image.Image, wanted: tuple[int, int]) -> None:
+    """Reduced decoding rounds the size up, which stretches the picture: allow it half a pixel of the result."""
+    for factor in (8, 4, 2):
+        if all(
+            side // factor >= want and 2 * (-side % factor) * want <= side for side, want in zip(image.size, wanted)
+        ):
+            image.draft("RGB", (image.width // factor, image.height // factor))
+            return
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16 bits, which `convert` would saturate at 255
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    elif image.mode == "F":
+        values = np.nan_to_num(np.asarray(image))
+        if values.min() < 0 or values.max() > 1:
+            raise ValueError("its pixels are floats outside 0 to 1; convert it to 8 or 16 bits")
+        image = Image.fromarray((values * 255).round().astype(np.uint8))
+    if image.has_transparency_data:  # the colour under a transparent pixel is arbitrary, and no labeller saw it
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,0 +1,138 @@
+"""The loaders for training and for evaluation, on PyTorch's `DataLoader`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch.utils import data
+
+from tridet.data.batches import LoadedBatch, load_batch
+from tridet.data.errors import DataError
+from tridet.data.images import read_header
+from tridet.data.sampling import BatchPlan, TrainSchedule, evaluation_plans, resized
+from tridet.data.split import Split
+
+
+class TrainLoader:
+    """Shuffled, augmented batches in a few padded shapes, which depend only on the seed and the batch's number.
+
+    `batch_size` is per rank. Several values of `min_size` turn on multi-scale training.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        *,
+        batch_size: int,
+        min_size: int | Sequence[int],
+        max_size: int,
+        flip: bool = True,
+        seed: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        workers: int = 0,
+        pin_memory: bool = False,
+    ) -> None:
+        min_sizes = list(min_size) if isinstance(min_size, Sequence) else [min_size]
+        _check_arguments(batch_size, min(min_sizes, default=0), max_size, rank, world_size, workers)
+        check_images(split)
+        self.split, self.workers, self.pin_memory = split, workers, pin_memory
+        self._share = slice(rank * batch_size, (rank + 1) * batch_size)
+        self._schedule = TrainSchedule(
+            split.sizes, split.object_counts(), batch_size * world_size, min_sizes, max_size, flip, seed
+        )
+        self.steps_per_epoch = self._schedule.steps_per_epoch
+        self.shapes = self._schedule.shapes  # every padded height and width that a batch can have
+        self.box_rows = self._schedule.box_rows  # every length that its box dimension can have
+
+    def batches(self, start: int, stop: int) -> Iterator[LoadedBatch]:
+        """The batches numbered from `start` to before `stop`. Epoch `e` begins at `e * steps_per_epoch`."""
+        if start < 0:
+            raise ValueError(f"batches are numbered from 0, got start={start}")
+        return _load(self.split, self._schedule.plans(start, stop, self._share), self.workers, self.pin_memory)
+
+
+class EvalLoader:
+    """This rank's share of the images, each once, without augmentation or targets."""
+
+    def __init__(
+        self,
+        split: Split,
+        *,
+        batch_size: int,
+        min_size: int,
+        max_size: int,
+        rank: int = 0,
+        world_size: int = 1,
+        workers: int = 0,
+        pin_memory: bool = False,
+    ) -> None:
+        _check_arguments(batch_size, min_size, max_size, rank, world_size, workers)
+        check_images(split)
+        self.split, self.workers, self.pin_memory = split, workers, pin_memory
+        self._plans = evaluation_plans(resized(split.sizes, min_size, max_size), batch_size, rank, world_size)
+
+    def __len__(self) -> int:
+        return len(self._plans)
+
+    def __iter__(self) -> Iterator[LoadedBatch]:
+        return _load(self.split, self._plans, min(self.workers, len(self)), self.pin_memory)
+
+
+def check_images(split: Split) -> None:
+    """Raise unless every image is there, is an image, and has the size that its labels state. Reads headers only."""
+    if len(split) == 0:
+        raise DataError(f"the {split.name} split has no images")
+    missing = [split.files[index] for index in range(len(split)) if not os.path.isfile(split.files[index])]
+    if missing:
+        raise DataError(f"the image {missing[0]} is missing ({len(missing)} of the {len(split)} in {split.name} are)")
+    for index, (height, width) in enumerate(split.sizes.tolist()):
+        file = split.files[index]
+        header = read_header(file)
+        if (height, width) == header.upright:
+            continue
+        sizes = f"{file} is {header.upright[1]}x{header.upright[0]} pixels, but its labels say {width}x{height}"
+        if (height, width) != header.stored:
+            raise DataError(f"{sizes}: was it resized or turned after it was labelled?")
+        if split.dropped[index] or split.clipped[index]:
+            raise DataError(f"{sizes}, its size before its EXIF rotation, and some of its boxes do not fit that size")
+
+
+class _Batches(data.Dataset[LoadedBatch | DataError]):
+    def __init__(self, split: Split) -> None:
+        self.split = split
+
+    def __getitem__(self, plan: BatchPlan) -> LoadedBatch | DataError:
+        shape = len(plan.indices), *plan.shape, 3
+        pixels = torch.empty(shape, dtype=torch.uint8, device="cpu")
+        try:
+            return load_batch(self.split, plan, pixels)
+        except DataError as error:
+            return error  # raised here, its message would be buried in the worker's traceback
+
+
+def _load(split: Split, plans: Iterable[BatchPlan], workers: int, pin_memory: bool) -> Iterator[LoadedBatch]:
+    loader = data.DataLoader(
+        _Batches(split),
+        batch_size=None,
+        sampler=plans,
+        num_workers=workers,
+        pin_memory=pin_memory,
+        generator=torch.Generator(),  # or starting the loader would draw from the global one
+    )
+    for loaded in loader:
+        if isinstance(loaded, DataError):
+            raise loaded
+        yield loaded
+
+
+def _check_arguments(batch_size: int, min_size: int, max_size: int, rank: int, world_size: int, workers: int) -> None:
+    for name, value in (("batch_size", batch_size), ("min_size", min_size), ("max_size", max_size)):
+        if value < 1:
+            raise ValueError(f"{name} must be at least 1, got {value}")
+    if not 0 <= rank < world_size:
+        raise ValueError(f"rank must be from 0 to world_size - 1, got rank={rank} and world_size={world_size}")
+    if workers < 0:
+        raise ValueError(f"workers cannot be negative, got {workers}")

@@ -1,0 +1,17 @@
+"""Scoring detections, and analysing labels."""
+
+from tridet.evaluation.pictures import plot_precision_recall, save_drawings
+from tridet.evaluation.proposals import proposal_recall
+from tridet.evaluation.results import Results, read_results, write_results
+from tridet.evaluation.scores import Scores, evaluate
+
+__all__ = [
+    "Results",
+    "Scores",
+    "evaluate",
+    "plot_precision_recall",
+    "proposal_recall",
+    "read_results",
+    "save_drawings",
+    "write_results",
+]

@@ -1,0 +1,47 @@
+"""How many objects a region proposal network finds, whatever their class."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torchvision.ops import box_iou
+
+from tridet.data import Split
+from tridet.evaluation.results import Results, check_results
+
+_THRESHOLDS = np.linspace(0.5, 0.95, 10)
+
+
+def proposal_recall(split: Split, proposals: Results, limits: Sequence[int] = (100, 300, 1000)) -> dict[str, float]:
+    """For the best N proposals of each image: `recall50@N`, at IoU 0.5, and `AR@N`, the mean over 0.5 to 0.95.
+
+    A proposal finds one object at most, and the pairs that overlap most are matched first. Labels are not used.
+    """
+    check_results(split, proposals, labelled=False)
+    found = {limit: np.zeros(len(_THRESHOLDS)) for limit in limits}
+    for index, mine in enumerate(proposals.by_image(len(split))):
+        objects = torch.from_numpy(split.objects(index)[0]).double()
+        overlaps = box_iou(objects, torch.from_numpy(mine.corners()[: max(limits)])).numpy()
+        for limit in found:
+            found[limit] += (_matched(overlaps[:, :limit])[:, None] >= _THRESHOLDS).sum(axis=0)
+    total = max(1, int(split.is_object().sum()))
+    figures = {}
+    for limit, counts in found.items():
+        figures |= {f"recall50@{limit}": float(counts[0] / total), f"AR@{limit}": float(counts.mean() / total)}
+    return figures
+
+
+def _matched(overlaps: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The IoU of each matched pair, from [objects, proposals]."""
+    objects, proposals = np.nonzero(overlaps >= _THRESHOLDS[0])
+    order = np.argsort(-overlaps[objects, proposals], kind="stable")
+    matches: dict[int, float] = {}
+    taken = set()
+    for row, column in zip(objects[order].tolist(), proposals[order].tolist()):
+        if row not in matches and column not in taken:
+            matches[row] = overlaps[row, column]
+            taken.add(column)
+    return np.array(list(matches.values()))

@@ -1,0 +1,166 @@
+"""A split's detections in flat arrays, and COCO's results JSON."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tridet.data import DataError, LoadedBatch, Split
+from tridet.data.errors import StrPath, quoted
+from tridet.data.formats.coco import checked_bbox, for_each
+from tridet.data.formats.parsing import number, read_json
+from tridet.data.split import id_key
+from tridet.structures import Detections
+
+
+@dataclass(frozen=True, eq=False)
+class Results:
+    """D detections, in the images' own pixels."""
+
+    images: NDArray[np.int64]  # [D] indices into the split
+    boxes: NDArray[np.float64]  # [D, 4] xywh, as COCO has them
+    scores: NDArray[np.float64]  # [D]
+    labels: NDArray[np.int64]  # [D]
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    @classmethod
+    def from_batch(cls, detections: Detections, loaded: LoadedBatch) -> Results:
+        """A model's detections for one batch. Any whose box or score is not finite are left out."""
+        boxes, scores, labels, counts = loaded.to_original(detections.to("cpu"))
+        keep = torch.arange(scores.shape[1], device="cpu") < counts[:, None]
+        keep &= boxes.isfinite().all(dim=2) & scores.isfinite()
+        corners = boxes[keep].detach().double().numpy()
+        return cls(
+            loaded.indices[:, None].expand_as(keep)[keep].numpy(),
+            np.concatenate([corners[:, :2], corners[:, 2:] - corners[:, :2]], axis=1),
+            scores[keep].detach().double().numpy(),
+            labels[keep].long().numpy(),
+        )
+
+    @classmethod
+    def concat(cls, parts: Iterable[Results]) -> Results:
+        """Join batches or ranks. The result is ordered by image, however the images were shared out."""
+        parts = [cls(np.zeros(0, np.int64), np.zeros((0, 4)), np.zeros(0), np.zeros(0, np.int64)), *parts]
+        fields = ("images", "boxes", "scores", "labels")
+        joined = cls(*(np.concatenate([getattr(part, field) for part in parts]) for field in fields))
+        return joined.select(np.argsort(joined.images, kind="stable"))
+
+    def select(self, rows: NDArray[Any]) -> Results:
+        """The detections at these indices, or where this mask is true."""
+        return Results(self.images[rows], self.boxes[rows], self.scores[rows], self.labels[rows])
+
+    def corners(self) -> NDArray[np.float64]:
+        """The boxes as xyxy."""
+        return np.concatenate([self.boxes[:, :2], self.boxes[:, :2] + self.boxes[:, 2:]], axis=1)
+
+    def by_image(self, images: int) -> list[Results]:
+        """Each image's detections, best first."""
+        order = np.lexsort((-self.scores, self.images))
+        return [
+            self.select(rows) for rows in np.split(order, np.searchsorted(self.images[order], np.arange(1, images)))
+        ]
+
+    def renumbered(self, old: Sequence[str], new: Sequence[str]) -> Results:
+        """Labels into the classes `old` as labels into `new`, matched by name. Classes that `new` lacks are left out."""
+        label_of = {name: label for label, name in enumerate(new)}
+        if not label_of.keys() & set(old):
+            raise DataError(f"the model's classes {quoted(list(old))} and the data's {quoted(list(new))} share no name")
+        labels = np.array([label_of.get(name, -1) for name in old], dtype=np.int64)[self.labels]
+        return Results(self.images, self.boxes, self.scores, labels).select(labels >= 0)
+
+
+def check_results(split: Split, results: Results, labelled: bool = True) -> None:
+    """Raise if the results cannot be this split's."""
+    limits = [("image", results.images, len(split)), ("label", results.labels, len(split.classes))]
+    for name, values, limit in limits if labelled else limits[:1]:
+        if len(wrong := values[(values < 0) | (values >= limit)]):
+            raise DataError(f"a detection has {name} {wrong[0]}, but those of {split.name} run from 0 to {limit - 1}")
+    if not (np.isfinite(results.boxes).all() and np.isfinite(results.scores).all()):
+        raise DataError("a detection's box or score is not finite")
+
+
+def write_results(path: StrPath, split: Split, results: Results) -> None:
+    """Write COCO results JSON in the data set's own ids. Each entry also has its `file_name` and `category_name`."""
+    check_results(split, results)
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write("[")
+            separator = "\n"
+            for index, found in enumerate(results.by_image(len(split))):
+                image = {"image_id": split.image_id(index), "file_name": split.file(index).name}
+                for box, score, label in zip(found.boxes.tolist(), found.scores.tolist(), found.labels.tolist()):
+                    category = {"category_id": split.category_ids[label], "category_name": split.classes[label]}
+                    file.write(separator + json.dumps(image | category | {"bbox": box, "score": score}))
+                    separator = ",\n"
+            file.write("\n]\n")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_results(path: StrPath, split: Split) -> Results:
+    """Read COCO results JSON for this split.
+
+    A `file_name` or `category_name` that the split knows counts before the id: whoever ran a model on plain image
+    files could not know the data set's ids.
+    """
+    ids = [id_key(split.image_id(index)) for index in range(len(split))]
+    by_number = _unique([key.lstrip("0") or "0" for key in ids])  # 000042.jpg is image 42 to most tools
+    by_id = by_number | _unique(ids)
+    by_file = _unique([os.path.basename(split.files[index]) for index in range(len(split))])
+    by_name = _unique(split.classes)
+    by_category = by_name | _unique([id_key(category_id) for category_id in split.category_ids])
+    images, boxes, scores, labels = [], [], [], []
+
+    def read(entry: dict[str, Any]) -> None:
+        image = by_file.get(str(entry.get("file_name")), by_id.get(id_key(entry.get("image_id"))))
+        if image is None:
+            raise ValueError(
+                f"'image_id' is {quoted(entry.get('image_id'))}, which is not in the {split.name} split "
+                f"(its ids begin {quoted(ids[:3])}); are these results for another split?"
+            )
+        label = by_name.get(str(entry.get("category_name")), by_category.get(id_key(entry.get("category_id"))))
+        if label is None:
+            raise ValueError(
+                f"'category_id' is {quoted(entry.get('category_id'))}, "
+                f"but the data set's categories are {quoted(dict(zip(split.category_ids, split.classes)))}"
+            )
+        if "category_name" in entry and split.classes[label] != entry["category_name"]:
+            raise ValueError(f"the data set has no class {quoted(entry['category_name'])}")
+        box, score = checked_bbox(entry.get("bbox")), number(entry.get("score"), "'score'")
+        if not all(map(math.isfinite, (*box, score))) or min(box[2:]) < 0:
+            raise ValueError(f"'bbox' {list(box)} and 'score' {score} must be finite, with no negative width or height")
+        images.append(image)
+        boxes.append(box)
+        scores.append(score)
+        labels.append(label)
+
+    content = read_json(path)
+    for_each(content.get("annotations", content) if isinstance(content, dict) else content, "results", str(path), read)
+    return Results(
+        np.array(images, dtype=np.int64),
+        np.array(boxes, dtype=np.float64).reshape(-1, 4),
+        np.array(scores, dtype=np.float64),
+        np.array(labels, dtype=np.int64),
+    )
+
+
+def _unique(keys: Sequence[str]) -> dict[str, int]:
+    """The position of each key that occurs once."""
+    uses = Counter(keys)
+    return {key: position for position, key in enumerate(keys) if uses[key] == 1}

@@ -1,0 +1,138 @@
+"""COCO's average precision and recall, by pycocotools or, if it is installed, the faster hotcoco."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import io
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tridet.data import Split
+from tridet.evaluation.results import Results, check_results
+
+Engine = Literal["pycocotools", "hotcoco"]
+COCO_MAX_DETECTIONS = 100
+IOU_50, IOU_75 = 0, 5  # among COCO's ten thresholds, from 0.5 to 0.95
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """Ratios from 0 to 1, or None where there was nothing to find."""
+
+    figures: dict[str, float | None]  # COCO's twelve, in its order
+    per_class: dict[str, float | None]  # AP
+    per_class_50: dict[str, float | None]  # AP at IoU 0.5
+    precision: NDArray[np.float64]  # [10 IoU thresholds, 101 recalls, classes]; -1 for a class without objects
+    max_detections: int  # per image and class
+
+    @property
+    def ap(self) -> float:
+        return self.figures["AP"] or 0.0
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**self.figures, "max_detections": self.max_detections, "per_class": self.per_class}
+
+
+def evaluate(
+    split: Split, results: Results, max_detections: int | None = None, *, engine: Engine | None = None
+) -> Scores:
+    """Score detections against the boxes as they were labelled. No image is opened.
+
+    COCO counts the best 100 detections per image and class. So does the default, unless an image has more objects of
+    one class than that: then every detection counts.
+    """
+    check_results(split, results)
+    if max_detections is None:
+        objects = split.is_object()
+        crowded = _most_alike(split.box_images()[objects], split.labels[objects]) > COCO_MAX_DETECTIONS
+        max_detections = max(COCO_MAX_DETECTIONS, _most_alike(results.images, results.labels) if crowded else 0)
+    if max_detections < 1:
+        raise ValueError(f"max_detections must be at least 1, got {max_detections}")
+    limits = sorted({min(1, max_detections), min(10, max_detections), max_detections})
+    precision, recall = _accumulate(split, results, limits, engine)  # [T, R, K, A, M] and [T, K, A, M]
+    precision = precision[..., -1]
+
+    # pycocotools' own summary looks for a limit of 100, and gives -1 under any other.
+    figures = {"AP": _mean(precision[..., 0])}
+    figures |= {"AP50": _mean(precision[IOU_50, ..., 0]), "AP75": _mean(precision[IOU_75, ..., 0])}
+    figures |= {f"AP{size}": _mean(precision[..., area]) for area, size in enumerate("sml", 1)}
+    figures |= {f"AR{limit}": _mean(recall[..., 0, position]) for position, limit in enumerate(limits)}
+    figures |= {f"AR{size}": _mean(recall[..., area, -1]) for area, size in enumerate("sml", 1)}
+    curves = precision[..., 0].copy()
+    return Scores(
+        figures,
+        {name: _mean(curves[:, :, label]) for label, name in enumerate(split.classes)},
+        {name: _mean(curves[IOU_50, :, label]) for label, name in enumerate(split.classes)},
+        curves,
+        max_detections,
+    )
+
+
+def _mean(values: NDArray[np.float64]) -> float | None:
+    defined = values[values > -1]
+    # pycocotools adds an epsilon to precision's denominator, which leaves a perfect score just under 1.
+    return round(float(defined.mean()), 12) if defined.size else None
+
+
+def _most_alike(images: NDArray[np.int64], labels: NDArray[np.int64]) -> int:
+    """The most boxes that share an image and a class."""
+    pairs = images * (labels.max(initial=0) + 1) + labels
+    return int(np.unique(pairs, return_counts=True)[1].max(initial=0))
+
+
+def _accumulate(
+    split: Split, results: Results, limits: list[int], engine: Engine | None
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    if len(split.boxes) == 0:
+        shape = len(split.classes), 4, len(limits)
+        return np.full((10, 101, *shape), -1.0), np.full((10, *shape), -1.0)
+    # Ids are renumbered from 1, since the evaluators take 0 for "unmatched" and cannot sort mixed types. Their order
+    # is kept, because it settles equal scores.
+    ids = [split.image_id(index) for index in range(len(split))]
+    numbers = np.argsort(sorted(range(len(ids)), key=lambda index: (isinstance(ids[index], str), ids[index]))) + 1
+    common = {
+        "images": [{"id": number, "height": 0, "width": 0} for number in range(1, len(split) + 1)],
+        "categories": [{"id": label + 1, "name": str(label)} for label in range(len(split.classes))],
+    }
+    # A box outside every range of areas is ignored but, unlike a crowd, still matched by plain IoU: VOC's `difficult`.
+    areas = np.where(split.difficult, -1.0, split.areas)
+    truth = _annotations(numbers[split.box_images()], split.labels, split.labelled, areas, iscrowd=split.crowd * 1)
+    found = _annotations(
+        numbers[results.images], results.labels, results.boxes, results.boxes[:, 2:].prod(axis=1), score=results.scores
+    )
+    engine = engine or ("hotcoco" if importlib.util.find_spec("hotcoco") else "pycocotools")
+    with contextlib.redirect_stdout(io.StringIO()):
+        evaluator = _evaluator(engine, common | {"annotations": truth}, common | {"annotations": found})
+        evaluator.params.maxDets = limits
+        evaluator.evaluate()
+        evaluator.accumulate()
+    return np.asarray(evaluator.eval["precision"]), np.asarray(evaluator.eval["recall"])
+
+
+def _annotations(
+    images: NDArray[Any], labels: NDArray[Any], boxes: NDArray[Any], areas: NDArray[Any], **more: NDArray[Any]
+) -> list[dict[str, Any]]:
+    ids = np.arange(1, len(images) + 1)
+    columns = {"id": ids, "image_id": images, "category_id": labels + 1, "bbox": boxes, "area": areas, **more}
+    return [dict(zip(columns, row)) for row in zip(*(column.tolist() for column in columns.values()))]
+
+
+def _evaluator(engine: Engine, truth: dict[str, Any], found: dict[str, Any]) -> Any:
+    if engine == "hotcoco":
+        import hotcoco
+
+        return hotcoco.COCOeval(hotcoco.COCO(truth), hotcoco.COCO(found), "bbox")
+    if engine != "pycocotools":
+        raise ValueError(f"engine must be 'pycocotools' or 'hotcoco', got {engine!r}")
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    indexes = COCO(), COCO()
+    for index, content in zip(indexes, (truth, found)):
+        index.dataset = content
+        index.createIndex()
+    return COCOeval(*indexes, "bbox")
