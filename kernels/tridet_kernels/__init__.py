@@ -1,0 +1,1 @@
+"""Triton kernels and their launchers. Arguments arrive checked from `tridet.ops`."""

@@ -1,0 +1,56 @@
+"""R-CNN's box parametrisation: centre offsets in units of the anchor's size, and log size ratios, each weighted."""
+
+from __future__ import annotations
+
+import math
+
+import triton
+import triton.language as tl
+
+MAX_LOG_RATIO = tl.constexpr(math.log(1000 / 16))
+
+
+@triton.jit
+def _centre_and_size(box: tl.tuple) -> tl.tuple:
+    width, height = box[2] - box[0], box[3] - box[1]
+    return box[0] + 0.5 * width, box[1] + 0.5 * height, width, height
+
+
+@triton.jit
+def encode(box: tl.tuple, anchor: tl.tuple, weights: tl.tuple) -> tl.tuple:
+    x, y, width, height = _centre_and_size(box)
+    anchor_x, anchor_y, anchor_width, anchor_height = _centre_and_size(anchor)
+    return (
+        weights[0] * (x - anchor_x) / anchor_width,
+        weights[1] * (y - anchor_y) / anchor_height,
+        weights[2] * tl.log(width / anchor_width),
+        weights[3] * tl.log(height / anchor_height),
+    )
+
+
+@triton.jit
+def _decode_axis(centre: tl.tensor, size: tl.tensor, shift: tl.tensor, log_ratio: tl.tensor) -> tl.tuple:
+    centre = shift * size + centre
+    half = 0.5 * (tl.exp(tl.where(log_ratio > MAX_LOG_RATIO, MAX_LOG_RATIO, log_ratio)) * size)  # keeps a NaN
+    return centre - half, centre + half
+
+
+@triton.jit
+def decode(deltas: tl.tuple, anchor: tl.tuple, weights: tl.tuple) -> tl.tuple:
+    x, y, width, height = _centre_and_size(anchor)
+    x1, x2 = _decode_axis(x, width, tl.div_rn(deltas[0], weights[0]), tl.div_rn(deltas[2], weights[2]))
+    y1, y2 = _decode_axis(y, height, tl.div_rn(deltas[1], weights[1]), tl.div_rn(deltas[3], weights[3]))
+    return x1, y1, x2, y2
+
+
+@triton.jit
+def decode_backward(by_box: tl.tuple, box: tl.tuple, deltas: tl.tuple, anchor: tl.tuple, weights: tl.tuple) -> tl.tuple:
+    """The gradient in `deltas`, from that in the `box` that they decode to."""
+    by_width = 0.5 * (by_box[2] - by_box[0]) * (box[2] - box[0]) / weights[2]
+    by_height = 0.5 * (by_box[3] - by_box[1]) * (box[3] - box[1]) / weights[3]
+    return (
+        (by_box[0] + by_box[2]) * (anchor[2] - anchor[0]) / weights[0],
+        (by_box[1] + by_box[3]) * (anchor[3] - anchor[1]) / weights[1],
+        tl.where(deltas[2] / weights[2] > MAX_LOG_RATIO, 0.0, by_width),
+        tl.where(deltas[3] / weights[3] > MAX_LOG_RATIO, 0.0, by_height),
+    )

@@ -1,0 +1,83 @@
+"""Makes Triton's interpreter compute what a GPU computes, for the length of one launch. Uses its private API.
+
+Left alone, it truncates casts to bfloat16, does bfloat16 arithmetic on the raw bits, keeps float arguments in
+float64 and, in Triton 3.6, fails on bool arguments and on loop bounds known only at run time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+_ABSENT = object()
+
+
+def _widen(handle: TensorHandle) -> TensorHandle:
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _narrow(values: Any) -> TensorHandle:
+    rounded = torch.from_numpy(np.array(values, dtype=np.float32)).bfloat16()
+    return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def _repairs() -> list[tuple[Any, str, Any]]:
+    cast, binary, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
+    convert, patch_tensor = interpreter._implicit_cvt, interpreter._patch_lang_tensor
+
+    def cast_impl(self: Any, value: TensorHandle, dtype: tl.dtype) -> TensorHandle:
+        return _narrow(_widen(value).data) if dtype.scalar == tl.bfloat16 else cast(self, _widen(value), dtype)
+
+    def binary_op(self: Any, a: TensorHandle, b: TensorHandle, op: Any) -> TensorHandle:
+        if a.dtype.scalar != tl.bfloat16:
+            return binary(self, a, b, op)
+        result = op(_widen(a).data, _widen(b).data)
+        return TensorHandle(result, tl.int1) if result.dtype == bool else _narrow(result)
+
+    def convert_argument(value: Any) -> Any:
+        if isinstance(value, bool):
+            return tl.tensor(TensorHandle(np.array([value]), tl.int1), tl.int1)
+        if isinstance(value, float):
+            return tl.tensor(TensorHandle(np.array([value], np.float32), tl.float32), tl.float32)
+        return convert(value)
+
+    def patch_lang_tensor(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    return [
+        (InterpreterBuilder, "cast_impl", cast_impl),
+        (InterpreterBuilder, "binary_op", binary_op),
+        (InterpreterBuilder, "get_bf16", lambda self, value: _narrow([value])),
+        (InterpreterBuilder, "create_dot", lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)),
+        (InterpreterBuilder, "create_maxnumf", lambda self, a, b: self.binary_op(a, b, np.fmax)),
+        (InterpreterBuilder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin)),
+        (interpreter, "_implicit_cvt", convert_argument),
+        (interpreter, "_patch_lang_tensor", patch_lang_tensor),
+    ]
+
+
+@contextmanager
+def repaired() -> Iterator[None]:
+    repairs = _repairs()
+    originals = [(owner, name, getattr(owner, name, _ABSENT)) for owner, name, _ in repairs]
+    for owner, name, value in repairs:
+        setattr(owner, name, value)
+    try:
+        with np.errstate(all="ignore"):  # a GPU does not warn about masked-out lanes either
+            yield
+    finally:
+        for owner, name, value in originals:
+            if value is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, value)

@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+import tridet
+from tridet.ops.backend import HAS_TRITON
+
+
+@pytest.fixture(autouse=True)
+def _repeatable():
+    torch.manual_seed(0)
+    torch.backends.cudnn.allow_tf32 = False  # comparisons in float32 need float32 convolutions
+
+
+@pytest.fixture
+def kernels():
+    """Run the test on the Triton kernels."""
+    if not HAS_TRITON:
+        pytest.skip("needs Triton")
+    with tridet.backend("triton"):
+        yield
+
+
+@pytest.fixture(params=["triton", "torch"])
+def backend(request):
+    """Run the test once on each backend."""
+    if request.param == "triton":
+        request.getfixturevalue("kernels")
+    with tridet.backend(request.param):
+        yield request.param

@@ -1,0 +1,90 @@
+"""What every kernel must pass. A kernel joins by having a workload in tridet/diagnostics/workloads."""
+
+import dataclasses
+import importlib
+import pkgutil
+import re
+
+import pytest
+import torch
+
+from tests.support.compiling import SHARED_KIB, compile_all, recording
+from tridet.diagnostics.workload import all_workloads
+
+pytest.importorskip("triton")
+import tridet_kernels
+from tridet_kernels.launch import KERNELS
+
+SPILL_BYTES = 32  # ptxas spills a few registers by choice, to fit one more block on a multiprocessor
+pytestmark = pytest.mark.usefixtures("kernels")
+each_workload = pytest.mark.parametrize("workload", all_workloads(), ids=lambda workload: workload.name)
+
+
+def launches_of(workload, setting):
+    call = workload.build(setting)
+    with recording() as launches:
+        call()
+    return launches
+
+
+@each_workload
+def test_equals_its_reference(workload, device):
+    for setting in workload.settings(device):
+        workload.compare(setting)
+
+
+@pytest.mark.gpu
+@each_workload
+def test_equals_its_reference_at_coco_size(workload, device):
+    for setting in workload.settings(device, large=True):
+        workload.compare(setting)
+
+
+@each_workload
+def test_new_sizes_do_not_recompile(workload, device):
+    setting = workload.settings(device)[-1]
+    other = dataclasses.replace(setting, image_size=(72, 100), boxes=16)
+    assert launches_of(workload, other) == launches_of(workload, setting)
+
+
+@pytest.mark.cross_compile
+@each_workload
+def test_compiles_for_every_gpu(workload, device):
+    """Every dtype, layout and config for sm_90; elsewhere the default config in float32 and float16."""
+    jobs = set()
+    for setting in workload.settings(device):
+        everywhere = setting.channels_last == workload.layouts[-1] and setting.dtype in workload.dtypes[:2]
+        for launch in launches_of(workload, setting):
+            jobs |= {(launch, "sm_90", config) for config in range(len(KERNELS[launch.name].configs))}
+            jobs |= {(launch, target, 0) for target in SHARED_KIB if everywhere}
+    assert jobs
+    for (launch, target, config), compiled in zip(jobs, compile_all(list(jobs))):
+        where = f"{launch.name} on {target}, config {config}, {launch.arguments[0]}, {launch.constants}"
+        assert not isinstance(compiled, str), f"{where}\n{compiled}"
+        assert compiled.shared_bytes <= SHARED_KIB[target] * 1024, where
+        assert compiled.spill_bytes <= SPILL_BYTES or target not in ("sm_80", "sm_90"), where
+        assert not re.search(r"\b(atom|red)\.\S*\.b?f(16|32|64)", compiled.ptx), f"float atomics in {where}"
+
+
+def test_every_kernel_has_a_workload(device):
+    for module in pkgutil.iter_modules(tridet_kernels.__path__):
+        importlib.import_module(f"tridet_kernels.{module.name}")
+    launched = {
+        launch.name
+        for workload in all_workloads()
+        for setting in workload.settings(device)
+        if setting.dtype == workload.dtypes[0]
+        for launch in launches_of(workload, setting)
+    }
+    assert launched == set(KERNELS)
+
+
+@pytest.mark.gpu
+@each_workload
+def test_gives_the_same_bits_twice(workload, device):
+    call = workload.build(workload.settings(device, large=True)[-1])
+    runs = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        runs.append(call())
+    torch.testing.assert_close(*runs, rtol=0, atol=0)

@@ -1,0 +1,141 @@
+"""Records kernel launches, and compiles them for GPUs that are not present.
+
+Interpreting leaves `triton.language` patched, so the compiling happens in another process: this file, as a script.
+"""
+
+import importlib
+import inspect
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from typing import NamedTuple
+from unittest.mock import patch
+
+import torch
+
+SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
+
+
+class Pointer(NamedTuple):
+    dtype: torch.dtype
+    aligned: bool
+
+
+class Launch(NamedTuple):
+    """A launch, reduced to what Triton compiles anew for."""
+
+    module: str
+    name: str
+    arguments: tuple
+    constants: tuple
+
+
+class Compiled(NamedTuple):
+    shared_bytes: int
+    spill_bytes: int
+    ptx: str
+
+
+def _map(function, value):
+    if isinstance(value, tuple) and not isinstance(value, Pointer):
+        items = [_map(function, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    return function(value)
+
+
+def _reduce(value):
+    if isinstance(value, torch.Tensor):
+        return Pointer(value.dtype, value.data_ptr() % 16 == 0)
+    if type(value) is int and value != 1:
+        return (16 if abs(value) < 2**31 else 2**32) + (value % 16 != 0)
+    return 0.5 if isinstance(value, float) else value
+
+
+def _rebuild(value):
+    return torch.empty(32, dtype=value.dtype)[0 if value.aligned else 1 :] if isinstance(value, Pointer) else value
+
+
+@contextmanager
+def recording():
+    """Yield a set that fills with the launches made inside the block."""
+    from tridet_kernels.launch import Kernel
+
+    launches, launch = set(), Kernel.launch
+
+    def record(kernel, grid, *arguments, **constants):
+        function = kernel.fn.fn
+        reduced = tuple(
+            17 if str(parameter.annotation).endswith(("int32", "int64")) else _map(_reduce, value)
+            for parameter, value in zip(inspect.signature(function).parameters.values(), arguments)
+        )
+        launches.add(Launch(function.__module__, function.__name__, reduced, tuple(constants.items())))
+        launch(kernel, grid, *arguments, **constants)
+
+    with patch.object(Kernel, "launch", record):
+        yield launches
+
+
+def compile_all(jobs):
+    """Compile (launch, target, config index) jobs. Gives a `Compiled` for each, or the compiler's message."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "jobs")
+        with open(path, "wb") as file:
+            pickle.dump(jobs, file)
+        script = "import sys; from tests.support.compiling import serve; serve(sys.argv[1])"
+        subprocess.run([sys.executable, "-c", script, path], env=environment, check=True)
+        with open(path, "rb") as file:
+            return pickle.load(file)
+
+
+class _AbsentGPU:
+    """The little of a driver that Triton needs in order to compile."""
+
+    def __init__(self, name):
+        self.name = name
+
+    def get_current_target(self):
+        from triton.backends.compiler import GPUTarget
+
+        nvidia = self.name.startswith("sm_")
+        return GPUTarget("cuda", int(self.name[3:]), 32) if nvidia else GPUTarget("hip", self.name, 64)
+
+    def get_current_device(self):
+        return self.name
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def _compile(launch, target, config):
+    import triton
+
+    triton.runtime.driver.set_active(_AbsentGPU(target))
+    kernel = getattr(importlib.import_module(launch.module), launch.name)
+    keywords = dict(launch.constants) | kernel.configs[config].all_kwargs() | kernel.options
+    compiled = kernel.fn.run(*_map(_rebuild, launch.arguments), grid=(1,), warmup=True, **keywords)
+    if "cubin" not in compiled.asm:
+        return Compiled(compiled.metadata.shared, 0, "")
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        tool = triton.knobs.nvidia.cuobjdump.path
+        usage = subprocess.check_output([tool, "--dump-resource-usage", cubin.name], text=True)
+    return Compiled(compiled.metadata.shared, int(re.search(r"STACK:(\d+)", usage)[1]), compiled.asm["ptx"])
+
+
+def serve(path):
+    with open(path, "rb") as file:
+        jobs = pickle.load(file)
+    results = []
+    for job in jobs:
+        try:
+            results.append(_compile(*job))
+        except Exception as error:
+            results.append(f"{str(error)[-600:]}\n{str(error.__cause__ or '')[-600:]}")
+    with open(path, "wb") as file:
+        pickle.dump(results, file)

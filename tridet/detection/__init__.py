@@ -1,0 +1,1 @@
+"""What detectors do around their convolutions, as functions on padded tensors."""

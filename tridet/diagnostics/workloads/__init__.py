@@ -1,0 +1,1 @@
+"""One module per family of ops. Every kernel must be launched by some workload."""

@@ -1,0 +1,48 @@
+"""Speeding a module up in place, by making it an instance of a subclass that only overrides methods.
+
+Module-level subclasses survive pickling, copying, hooks and DistributedDataParallel, and change nothing global.
+"""
+
+from __future__ import annotations
+
+from torch import nn
+from torch.nn.modules import module as hooks
+
+
+class Swapped:
+    """First base of every such subclass; the second is the stock class."""
+
+    def unswap(self) -> None:
+        """Become the stock class again. A subclass that keeps state on the instance extends this to drop it."""
+        self.__class__ = type(self).__bases__[1]
+
+
+def swap(module: nn.Module, fast: type[Swapped]) -> bool:
+    """Make `module` a `fast`, unless the user subclassed it or replaced a method. True if it is one now."""
+    if type(module) is fast.__bases__[1] and not has_own_methods(module):
+        module.__class__ = fast  # type: ignore[assignment]
+    return isinstance(module, fast)
+
+
+def unswap_all(root: nn.Module) -> None:
+    for module in root.modules():
+        if isinstance(module, Swapped):
+            module.unswap()
+
+
+def has_own_methods(module: object) -> bool:
+    """Whether a method was replaced on this instance."""
+    return any(callable(value) and hasattr(type(module), name) for name, value in vars(module).items())
+
+
+def can_bypass(module: nn.Module, *types: type) -> bool:
+    """Whether `module` is exactly one of `types` and nothing watches its calls, so fused code may stand in for it."""
+    return type(module) in types and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or "forward" in module.__dict__
+    )

@@ -1,0 +1,50 @@
+"""Argument checks that several ops share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+def check_tensor(name: str, value: object, shape: Sequence[int | str], like: Tensor | None = None) -> None:
+    """Require a tensor of `shape`, in which a string stands for any size, on the device of `like`."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    fits = value.dim() == len(shape)
+    for expected, actual in zip(shape, value.shape):
+        fits = fits and (isinstance(expected, str) or expected == actual)
+    if not fits:
+        raise ValueError(f"{name} must be [{', '.join(map(str, shape))}], got {list(value.shape)}")
+    if like is not None and value.device != like.device:
+        raise ValueError(f"{name} is on {value.device}, expected {like.device}")
+
+
+def check_floating(name: str, value: Tensor) -> None:
+    if value.dtype not in FLOATS:
+        raise TypeError(f"{name} must be float32, float16, bfloat16 or float64, got {value.dtype}")
+
+
+def check_levels(
+    name: str, maps: Sequence[Tensor], channels: int | None = None, like: Sequence[Tensor] | None = None
+) -> None:
+    """Require per-level [B, C, H, W] maps that agree with each other, and in B, H, W and device with `like`."""
+    if not isinstance(maps, (list, tuple)) or len(maps) == 0:
+        raise TypeError(f"{name} must be a non-empty list of [B, C, H, W] tensors, one per level")
+    if like is not None and len(maps) != len(like):
+        raise ValueError(f"{name} has {len(maps)} levels, expected {len(like)}")
+    first = maps[0]
+    check_tensor(f"{name}[0]", first, ("B", "C", "H", "W"))
+    check_floating(name, first)
+    channels = first.shape[1] if channels is None else channels
+    for index, level in enumerate(maps):
+        model = level if like is None else like[index]
+        images, device = (first.shape[0], first.device) if like is None else (model.shape[0], model.device)
+        if not isinstance(level, Tensor) or level.shape != (images, channels, *model.shape[-2:]):
+            sizes = ("H", "W") if like is None else model.shape[2:]
+            check_tensor(f"{name}[{index}]", level, (images, channels, *sizes))
+        if level.dtype != first.dtype or level.device != device:
+            raise ValueError(f"{name}[{index}] is {level.dtype} on {level.device}, expected {first.dtype} on {device}")

@@ -1,0 +1,19 @@
+"""Kernels read maps where they lie, provided that they are dense in NCHW or in channels-last order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def is_channels_last(level: Tensor) -> bool:
+    return level.stride(1) == 1 and not level.is_contiguous()
+
+
+def dense_layout(maps: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
+    """The maps in the first one's layout, copied only if they are not, and whether that is channels-last."""
+    channels_last = is_channels_last(maps[0])
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return [level.contiguous(memory_format=layout) for level in maps], channels_last

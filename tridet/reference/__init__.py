@@ -1,0 +1,1 @@
+"""The PyTorch twin of each kernel: what the op computes, and its path on the CPU."""

@@ -1,0 +1,33 @@
+"""R-CNN's box parametrisation: centre offsets in units of the anchor's size, and log size ratios, each weighted."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tridet.reference.precision import widen
+
+MAX_LOG_RATIO = math.log(1000 / 16)
+
+
+def _centre_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    boxes = widen(boxes)
+    size = boxes[..., 2:] - boxes[..., :2]
+    return boxes[..., :2] + 0.5 * size, size
+
+
+def encode(boxes: Tensor, anchors: Tensor, weights: Sequence[float]) -> Tensor:
+    (centre, size), (anchor_centre, anchor_size) = _centre_and_size(boxes), _centre_and_size(anchors)
+    deltas = torch.cat([(centre - anchor_centre) / anchor_size, (size / anchor_size).log()], -1)
+    return torch.stack([delta * weight for delta, weight in zip(deltas.unbind(-1), weights)], -1)
+
+
+def decode(deltas: Tensor, anchors: Tensor, weights: Sequence[float]) -> Tensor:
+    deltas = torch.stack([delta / weight for delta, weight in zip(widen(deltas).unbind(-1), weights)], -1)
+    centre, size = _centre_and_size(anchors)
+    centre = deltas[..., :2] * size + centre
+    half = 0.5 * (deltas[..., 2:].clamp(max=MAX_LOG_RATIO).exp() * size)
+    return torch.cat([centre - half, centre + half], -1)
