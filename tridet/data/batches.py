@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 from torch import Tensor
 
@@ -34,18 +35,41 @@ class LoadedBatch(NamedTuple):
         return detections._replace(boxes=boxes.clamp(min=0).minimum(original))
 
 
-def load_batch(split: Split, plan: BatchPlan, pixels: Tensor) -> LoadedBatch:
-    """Fill `pixels`, uint8 [B, H, W, 3] and holding anything, with the planned images."""
-    for slot, index, size, flip in zip(pixels, plan.indices, plan.sizes, plan.flips):
-        height, width = split.sizes[index].tolist()
-        image = decode(split.files[index], (height, width), size)
-        _place(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else image, size, slot)
-    targets = None if plan.box_rows is None else _targets(split, plan, plan.box_rows)
-    batch = Batch(pixels.permute(0, 3, 1, 2), torch.tensor(plan.sizes, device="cpu"), targets)
-    return LoadedBatch(batch, torch.tensor(plan.indices, device="cpu"), torch.from_numpy(split.sizes[plan.indices]))
+class PixelJob(NamedTuple):
+    """A batch's images, described in full: a worker that decodes them needs no labels in its memory."""
+
+    plan: BatchPlan
+    files: list[str]
+    labelled_sizes: list[tuple[int, int]]
+
+    @classmethod
+    def of(cls, split: Split, plan: BatchPlan) -> PixelJob:
+        sizes = [(height, width) for height, width in split.sizes[plan.indices].tolist()]
+        return cls(plan, [split.files[index] for index in plan.indices], sizes)
+
+    def run(self, pixels: Tensor) -> None:
+        """Overwrite all of `pixels`, which is uint8 and of the plan's `pixel_shape`."""
+        for slot, file, labelled, size, flip in zip(
+            pixels, self.files, self.labelled_sizes, self.plan.sizes, self.plan.flips
+        ):
+            image = decode(file, labelled, size)
+            _place(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else image, size, slot)
+
+
+def assemble(split: Split, plan: BatchPlan, pixels: Tensor, pin_memory: bool) -> LoadedBatch:
+    """Join decoded pixels with their sizes and targets."""
+
+    def tensor(values: ArrayLike) -> Tensor:
+        plain = torch.from_numpy(np.asarray(values))
+        return plain.pin_memory() if pin_memory else plain
+
+    targets = None if plan.box_rows is None else Targets(*map(tensor, padded_targets(split, plan, plan.box_rows)))
+    batch = Batch(pixels.permute(0, 3, 1, 2), tensor(plan.sizes), targets)
+    return LoadedBatch(batch, tensor(plan.indices), tensor(split.sizes[plan.indices]))
 
 
 def _place(image: Image.Image, size: tuple[int, int], slot: Tensor) -> None:
+    # With the batch dimension added first the strides say channels-last, which PyTorch resizes three times as fast.
     source = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
     if source.shape[2:] != size:
         source = F.interpolate(source, size, mode="bilinear", antialias=True)
@@ -56,7 +80,8 @@ def _place(image: Image.Image, size: tuple[int, int], slot: Tensor) -> None:
     target[height:] = 0
 
 
-def _targets(split: Split, plan: BatchPlan, rows: int) -> Targets:
+def padded_targets(split: Split, plan: BatchPlan, rows: int) -> tuple[NDArray[Any], ...]:
+    """Boxes, labels and counts, resized and flipped as planned."""
     boxes = np.zeros((len(plan.indices), rows, 4), dtype=np.float32)
     labels = np.zeros((len(plan.indices), rows), dtype=np.int64)
     counts = np.zeros(len(plan.indices), dtype=np.int64)
@@ -69,4 +94,4 @@ def _targets(split: Split, plan: BatchPlan, rows: int) -> Targets:
         keep = (corners[:, 2:] > corners[:, :2]).all(axis=1)  # rounding can close a sliver
         counts[slot] = count = keep.sum()
         boxes[slot, :count], labels[slot, :count] = corners[keep], classes[keep]
-    return Targets(torch.from_numpy(boxes), torch.from_numpy(labels), torch.from_numpy(counts))
+    return boxes, labels, counts

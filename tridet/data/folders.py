@@ -5,12 +5,14 @@ Paths are absolute strings here, because `pathlib` is too slow for some hundred 
 
 from __future__ import annotations
 
+import operator
 import os
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property, lru_cache
+from itertools import takewhile
 
 from tridet.data.errors import DataError
 from tridet.data.images import IMAGE_SUFFIXES
@@ -23,7 +25,7 @@ SPLIT_ALIASES = {
 }
 _IMAGE_FOLDER = re.compile(r"image|img|jpe?g|png|photo|pic|frame|^data$", re.IGNORECASE)
 _CLUTTER = frozenset({"__MACOSX", "__pycache__", "lost+found", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
-_LABEL_FOLDER = re.compile(r"label|ann|xml|json", re.IGNORECASE)
+_LABEL_FOLDER = re.compile(r"label|annotation|xml|json|yolo|voc|coco", re.IGNORECASE)
 
 
 @lru_cache(maxsize=4096)
@@ -134,7 +136,7 @@ class Folder:
         else:
             images = _likely_images(self.root)
         parent = os.path.dirname(self.root)
-        if not images or _LABEL_FOLDER.match(os.path.basename(self.root)):
+        if not images or os.path.basename(self.root).lower() in ("annotations", "labels"):
             images += _likely_images(parent)
         if not images and _LABEL_FOLDER.search(os.path.basename(parent)):  # labels/train, beside images/train
             images = _likely_images(os.path.dirname(parent))
@@ -153,7 +155,7 @@ class Folder:
         def closeness(path: str) -> tuple[int, ...]:
             *parts, file = path.split(os.sep)
             return (
-                len(os.path.commonprefix([parts[::-1], written[-2::-1]])),
+                sum(takewhile(bool, map(operator.eq, parts[::-1], written[-2::-1]))),
                 split is not None and self.split_of(os.path.dirname(path)) == split,
                 file == written[-1],
                 parts == label_parts,

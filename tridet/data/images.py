@@ -106,9 +106,9 @@ def _header(image: Image.Image) -> Header:
 def _draft(image: Image.Image, wanted: tuple[int, int]) -> None:
     """Reduced decoding rounds the size up, which stretches the picture: allow it half a pixel of the result."""
     for factor in (8, 4, 2):
-        if all(
-            side // factor >= want and 2 * (-side % factor) * want <= side for side, want in zip(image.size, wanted)
-        ):
+        reduced = [-(-side // factor) for side in image.size]
+        stretch = max(want * (1 - side / (small * factor)) for side, small, want in zip(image.size, reduced, wanted))
+        if reduced[0] >= wanted[0] and reduced[1] >= wanted[1] and stretch <= 0.5 and min(image.size) >= factor:
             image.draft("RGB", (image.width // factor, image.height // factor))
             return
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
+from torch import Tensor
 from torch.utils import data
 
-from tridet.data.batches import LoadedBatch, load_batch
+from tridet.data.batches import LoadedBatch, PixelJob, assemble
 from tridet.data.errors import DataError
 from tridet.data.images import read_header
 from tridet.data.sampling import BatchPlan, TrainSchedule, evaluation_plans, resized
 from tridet.data.split import Split
+
+_PREFETCH = 2  # batches per worker
 
 
 class TrainLoader:
@@ -38,7 +42,7 @@ class TrainLoader:
         min_sizes = list(min_size) if isinstance(min_size, Sequence) else [min_size]
         _check_arguments(batch_size, min(min_sizes, default=0), max_size, rank, world_size, workers)
         check_images(split)
-        self.split, self.workers, self.pin_memory = split, workers, pin_memory
+        self.split, self.batch_size, self.workers, self.pin_memory = split, batch_size, workers, pin_memory
         self._share = slice(rank * batch_size, (rank + 1) * batch_size)
         self._schedule = TrainSchedule(
             split.sizes, split.object_counts(), batch_size * world_size, min_sizes, max_size, flip, seed
@@ -51,7 +55,9 @@ class TrainLoader:
         """The batches numbered from `start` to before `stop`. Epoch `e` begins at `e * steps_per_epoch`."""
         if start < 0:
             raise ValueError(f"batches are numbered from 0, got start={start}")
-        return _load(self.split, self._schedule.plans(start, stop, self._share), self.workers, self.pin_memory)
+        most_bytes = self.batch_size * 3 * max(height * width for height, width in self.shapes)
+        workers = min(self.workers, max(0, stop - start))
+        return _load(self.split, self._schedule.plans(start, stop, self._share), most_bytes, workers, self.pin_memory)
 
 
 class EvalLoader:
@@ -71,14 +77,15 @@ class EvalLoader:
     ) -> None:
         _check_arguments(batch_size, min_size, max_size, rank, world_size, workers)
         check_images(split)
-        self.split, self.workers, self.pin_memory = split, workers, pin_memory
+        self.split, self.batch_size, self.workers, self.pin_memory = split, batch_size, workers, pin_memory
         self._plans = evaluation_plans(resized(split.sizes, min_size, max_size), batch_size, rank, world_size)
 
     def __len__(self) -> int:
         return len(self._plans)
 
     def __iter__(self) -> Iterator[LoadedBatch]:
-        return _load(self.split, self._plans, min(self.workers, len(self)), self.pin_memory)
+        most_bytes = max((math.prod(plan.pixel_shape) for plan in self._plans), default=0)
+        return _load(self.split, self._plans, most_bytes, min(self.workers, len(self)), self.pin_memory)
 
 
 def check_images(split: Split) -> None:
@@ -100,32 +107,56 @@ def check_images(split: Split) -> None:
             raise DataError(f"{sizes}, its size before its EXIF rotation, and some of its boxes do not fit that size")
 
 
-class _Batches(data.Dataset[LoadedBatch | DataError]):
-    def __init__(self, split: Split) -> None:
-        self.split = split
+class _Decoder(data.Dataset["tuple[int, BatchPlan] | DataError"]):
+    """Runs in the workers, and writes each batch into the shared buffer whose turn it is.
 
-    def __getitem__(self, plan: BatchPlan) -> LoadedBatch | DataError:
-        shape = len(plan.indices), *plan.shape, 3
-        pixels = torch.empty(shape, dtype=torch.uint8, device="cpu")
+    `DataLoader` would send every batch in new shared memory, whose page faults take as long as decoding does.
+    """
+
+    def __init__(self, buffers: int, length: int) -> None:
+        self.buffers = torch.empty((buffers, length), dtype=torch.uint8, device="cpu").share_memory_()
+
+    def pixels(self, number: int, plan: BatchPlan) -> Tensor:
+        return self.buffers[number % len(self.buffers), : math.prod(plan.pixel_shape)].view(plan.pixel_shape)
+
+    def __getitem__(self, numbered: tuple[int, PixelJob]) -> tuple[int, BatchPlan] | DataError:
+        number, job = numbered
         try:
-            return load_batch(self.split, plan, pixels)
+            job.run(self.pixels(number, job.plan))
         except DataError as error:
             return error  # raised here, its message would be buried in the worker's traceback
+        return number, job.plan
 
 
-def _load(split: Split, plans: Iterable[BatchPlan], workers: int, pin_memory: bool) -> Iterator[LoadedBatch]:
-    loader = data.DataLoader(
-        _Batches(split),
+def _load(split: Split, plans: Iterable[BatchPlan], most_bytes: int, workers: int, pin: bool) -> Iterator[LoadedBatch]:
+    def new_pixels(plan: BatchPlan) -> Tensor:
+        return torch.empty(plan.pixel_shape, dtype=torch.uint8, device="cpu", pin_memory=pin)
+
+    jobs = (PixelJob.of(split, plan) for plan in plans)
+    if workers == 0:
+        for job in jobs:
+            job.run(pixels := new_pixels(job.plan))
+            yield assemble(split, job.plan, pixels, pin)
+        return
+    # No more than workers * _PREFETCH batches are under way while one is copied out, so no two share a buffer.
+    decoder = _Decoder(workers * _PREFETCH + 1, most_bytes)
+    for done in data.DataLoader(
+        decoder,
         batch_size=None,
-        sampler=plans,
+        sampler=enumerate(jobs),
         num_workers=workers,
-        pin_memory=pin_memory,
-        generator=torch.Generator(),  # or starting the loader would draw from the global one
-    )
-    for loaded in loader:
-        if isinstance(loaded, DataError):
-            raise loaded
-        yield loaded
+        prefetch_factor=_PREFETCH,
+        collate_fn=_unchanged,
+        generator=torch.Generator(),  # or starting the workers would draw from the global one
+    ):
+        if isinstance(done, DataError):
+            raise done
+        number, plan = done
+        yield assemble(split, plan, new_pixels(plan).copy_(decoder.pixels(number, plan)), pin)
+
+
+def _unchanged(value: object) -> object:
+    return value
 
 
 def _check_arguments(batch_size: int, min_size: int, max_size: int, rank: int, world_size: int, workers: int) -> None:

@@ -16,13 +16,17 @@ _MAX_CUTS = 64
 
 
 class BatchPlan(NamedTuple):
-    """All that a worker needs to make a batch."""
+    """One batch, before any of it is read."""
 
     indices: list[int]
     sizes: list[tuple[int, int]]  # after resizing
     flips: list[bool]
     shape: tuple[int, int]  # after padding
     box_rows: int | None  # None for a batch without targets
+
+    @property
+    def pixel_shape(self) -> tuple[int, int, int, int]:
+        return len(self.indices), *self.shape, 3
 
 
 def resized(sizes: NDArray[np.int64], min_size: int | NDArray[np.int64], max_size: int) -> NDArray[np.int64]:

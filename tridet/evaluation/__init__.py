@@ -1,13 +1,19 @@
 """Scoring detections, and analysing labels."""
 
+from tridet.evaluation.analysis import Analysis, analyze
+from tridet.evaluation.assigners import AnchorAssigner, FCOSAssigner
 from tridet.evaluation.pictures import plot_precision_recall, save_drawings
 from tridet.evaluation.proposals import proposal_recall
 from tridet.evaluation.results import Results, read_results, write_results
 from tridet.evaluation.scores import Scores, evaluate
 
 __all__ = [
+    "Analysis",
+    "AnchorAssigner",
+    "FCOSAssigner",
     "Results",
     "Scores",
+    "analyze",
     "evaluate",
     "plot_precision_recall",
     "proposal_recall",

@@ -73,7 +73,7 @@ class Results:
         ]
 
     def renumbered(self, old: Sequence[str], new: Sequence[str]) -> Results:
-        """Labels into the classes `old` as labels into `new`, matched by name. Classes that `new` lacks are left out."""
+        """From the classes `old` to the classes `new`, by name. Those that `new` lacks are left out."""
         label_of = {name: label for label, name in enumerate(new)}
         if not label_of.keys() & set(old):
             raise DataError(f"the model's classes {quoted(list(old))} and the data's {quoted(list(new))} share no name")

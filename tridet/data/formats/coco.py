@@ -36,6 +36,7 @@ def read_coco(folder: Folder) -> list[Listing]:
             raise DataError(f"{path} is not COCO JSON: an object with 'images', 'annotations' and 'categories'")
     if broken and (listings or not folder.with_suffix(".xml")):  # it may be a split that was cut short
         raise broken[0]
+    _unlink_namesakes(listings, folder)
     return listings
 
 
@@ -69,6 +70,30 @@ def for_each(entries: Any, name: str, path: str, read: Callable[[dict[str, Any]]
             raise DataError(f"{path}: {name}[{position}]: {error}") from None
 
 
+def _unlink_namesakes(listings: list[Listing], folder: Folder) -> None:
+    """Where val/1.jpg is missing, the search for it may have found the training split's train/1.jpg."""
+    if len(listings) < 2:
+        return
+    at_home = [
+        {
+            one.file
+            for one in listing.records
+            if one.found and folder.split_of(os.path.dirname(one.file)) == listing.split
+        }
+        for listing in listings
+    ]
+    for listing, own in zip(listings, at_home):
+        if own and listing.split in ("train", "val", "test"):
+            taken = set().union(*(files for other, files in zip(listings, at_home) if other.split != listing.split))
+            home = os.path.dirname(min(own))
+            listing.records = [
+                one._replace(file=os.path.join(home, os.path.basename(one.file)), found=False)
+                if one.file in taken
+                else one
+                for one in listing.records
+            ]
+
+
 def _without_masks(entry: dict[str, Any]) -> dict[str, Any]:
     """Polygons are most of a COCO file. Letting go of each as it is parsed keeps them out of memory."""
     polygons = entry.pop("segmentation", None)
@@ -81,6 +106,7 @@ def _listing(content: dict[str, Any], path: str, folder: Folder) -> Listing:
     split = split_in(stem(path)) or folder.split_of(os.path.dirname(path))
     records: dict[str, Record] = {}
     categories: dict[str, dict[str, Any]] = {}
+    written: dict[str, str] = {}  # what each image that was found is called
 
     def read_category(entry: dict[str, Any]) -> None:
         category_id = checked_id(entry.get("id"), "'id'")
@@ -96,6 +122,8 @@ def _listing(content: dict[str, Any], path: str, folder: Folder) -> Listing:
         file = folder.find_image(name, path, split)
         if file is None and ("%" in name or "?d=" in name):  # Label Studio writes the address that it served
             file = folder.find_image(unquote(name.rpartition("?d=")[2]), path, split)
+        if file is not None and (other := written.setdefault(file, name)) != name:
+            raise ValueError(f"the only image found for both {other} and {name} is {file}: one of them is missing")
         size = stated_size(entry.get("height"), entry.get("width"))
         expected = file or os.path.join(os.path.dirname(path), name)
         records[id_key(image_id)] = Record(image_id, expected, file is not None, path, size, [])

@@ -18,6 +18,10 @@ def read_voc(folder: Folder) -> list[Listing]:
     records = {path: record for path in folder.with_suffix(".xml") if (record := _record(path, folder))}
     if not records:
         return []
+    labelled_by: dict[str, str] = {}
+    for path, record in records.items():
+        if record.found and (other := labelled_by.setdefault(record.file, path)) != path:
+            raise DataError(f"both {other} and {path} label the image {record.file}: is another image missing?")
     by_split: dict[str | None, list[Record]] = defaultdict(list)
     unlisted = dict(records)
     for kit, lists in _image_sets(folder).items():

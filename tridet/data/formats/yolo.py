@@ -227,8 +227,10 @@ def _listings(pairs: dict[str | None, list[_Pair]], names: dict[int, str] | None
                 raise DataError(f"none of the {len(bare)} images such as {bare[0]} has a label file")
             folder.notes.append(f"the test split is skipped: none of its images has a label file, such as {bare[0]}")
             continue
-        if bare:
-            folder.notes.append(f"{len(bare)} images have no label file and count as empty, such as {bare[0]}")
+        if missing := [pair.image for pair in found if not pair.found]:
+            folder.notes.append(f"{len(missing)} images are missing, such as {missing[0]}")
+        if empty := [pair.image for pair in found if pair.found and pair.label is None]:
+            folder.notes.append(f"{len(empty)} images have no label file and count as empty, such as {empty[0]}")
         ids = distinct_names([pair.image for pair in found])
         listings.append(Listing(split, [_record(pair, image_id, names) for pair, image_id in zip(found, ids)]))
     if names is None:

@@ -1,0 +1,103 @@
+"""One loader worker against one of torchvision's `CocoDetection`, from JPEG files to resized, flipped uint8 images.
+
+The peer does less: it neither pads its images into a batch nor converts them to floats, as its models need.
+"""
+
+import contextlib
+import functools
+import io
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision.datasets import CocoDetection, wrap_dataset_for_transforms_v2
+from torchvision.transforms import v2
+
+from bench.table import Case
+from tridet.data import TrainLoader, load_dataset
+
+FILES = 64
+IMAGES_PER_CALL = 128  # many more than a worker prefetches between two calls
+BATCH = 4
+BOXES = 7  # COCO's mean
+COCO_SIZES = ((480, 640), (427, 640), (480, 640), (640, 480), (426, 640), (375, 500), (640, 427), (428, 640))
+CAMERA_SIZES = ((1728, 2304),)
+
+
+def photograph(random, height, width):
+    """Noise at three scales, which at quality 90 takes about as many bytes per pixel as a photograph."""
+    pixels = np.full((height, width, 3), 128.0, dtype=np.float32)
+    for cell, strength in ((64, 1.0), (8, 0.25), (2, 0.12)):
+        noise = random.integers(0, 256, (height // cell + 1, width // cell + 1, 3), dtype=np.uint8)
+        pixels += strength * (np.asarray(Image.fromarray(noise).resize((width, height)), dtype=np.float32) - 128)
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+@functools.cache
+def generated(sizes):
+    """A COCO data set, in a folder that goes when the process ends."""
+    folder = tempfile.TemporaryDirectory(prefix="tridet-bench-")
+    random = np.random.default_rng(0)
+    pictures = {size: photograph(random, *size) for size in sizes}
+    images, annotations = [], []
+    for index in range(FILES):
+        height, width = sizes[index % len(sizes)]
+        pictures[height, width].save(Path(folder.name) / f"{index}.jpg", quality=90)
+        images.append({"id": index, "file_name": f"{index}.jpg", "height": height, "width": width})
+        for box in random.uniform(4, min(height, width) / 2, (BOXES, 4)).tolist():
+            annotations.append({"id": len(annotations), "image_id": index, "category_id": 1, "bbox": box})
+    content = {"images": images, "annotations": annotations, "categories": [{"id": 1, "name": "object"}]}
+    (Path(folder.name) / "labels.json").write_text(json.dumps(content))
+    return folder
+
+
+def as_lists(samples):
+    return tuple(zip(*samples))
+
+
+def torchvision_batches(folder, min_size, max_size, pin_memory):
+    pytest.importorskip("pycocotools")
+    transforms = v2.Compose([v2.ToImage(), v2.RandomHorizontalFlip(), v2.Resize(min_size, max_size=max_size)])
+    with contextlib.redirect_stdout(io.StringIO()):
+        dataset = CocoDetection(folder, Path(folder) / "labels.json", transforms=transforms)
+    dataset = wrap_dataset_for_transforms_v2(dataset, target_keys=("boxes", "labels"))
+    endless = torch.utils.data.RandomSampler(dataset, num_samples=10**9, generator=torch.Generator().manual_seed(0))
+    options = {"num_workers": 1, "collate_fn": as_lists, "pin_memory": pin_memory}
+    return iter(torch.utils.data.DataLoader(dataset, BATCH, sampler=endless, **options))
+
+
+def tridet_batches(folder, min_size, max_size, pin_memory):
+    options = {"min_size": min_size, "max_size": max_size, "workers": 1, "pin_memory": pin_memory}
+    return TrainLoader(load_dataset(folder).split(), batch_size=BATCH, **options).batches(0, 10**9)
+
+
+def build(sizes, min_size, max_size, contender, device):
+    start = tridet_batches if contender == "tridet" else torchvision_batches
+    batches = start(generated(sizes).name, min_size, max_size, device.type == "cuda")
+
+    def call():
+        for _ in range(IMAGES_PER_CALL // BATCH):
+            next(batches)
+
+    return call
+
+
+CASES = [
+    Case(
+        "loader, one worker",
+        f"{name} to {min_size}x{max_size}",
+        functools.partial(build, sizes, min_size, max_size),
+        gpu_targets={"torchvision": 2},
+        cpu_targets={"torchvision": 2},
+        items=IMAGES_PER_CALL,
+    )
+    for name, sizes, min_size, max_size in (
+        ("COCO sizes", COCO_SIZES, 800, 1333),
+        ("COCO sizes", COCO_SIZES, 240, 320),
+        ("4 megapixels", CAMERA_SIZES, 800, 1333),
+    )
+]

@@ -1,0 +1,167 @@
+"""What a data set holds, and which of its objects a detector would never learn from."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from tridet.data import Dataset, Split
+from tridet.data.batches import padded_targets
+from tridet.data.sampling import BatchPlan, evaluation_plans, resized
+from tridet.evaluation.assigners import AnchorAssigner, Assigned, FCOSAssigner
+from tridet.structures import Targets
+
+_IMAGES_AT_ONCE = 8
+_PERCENTILES = {"min": 0, "p10": 10, "median": 50, "p90": 90, "max": 100}
+
+
+@dataclass(frozen=True)
+class MissedObject:
+    """An object that gets no location or anchor: too small or thin for the grid, or hidden by smaller ones."""
+
+    split: str
+    file: str
+    name: str  # of its class
+    box: list[float]  # xyxy, in the image's own pixels
+    input_size: list[float]  # width and height as the model sees it
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """Ratios run from 0 to 1, and are None where there is nothing to count. Crowds and difficult boxes are `ignored`."""
+
+    images: int
+    boxes: int
+    empty_images: int
+    ignored: int
+    dropped: int
+    clipped: int
+    splits: dict[str, dict[str, int]]  # images and boxes
+    per_class: dict[str, dict[str, int]]  # images, boxes and missed
+    sizes: dict[str, int]  # COCO's small, medium and large, by the labelled area
+    input_sizes: dict[str, float]  # percentiles of the square root of the boxes' area, as the model sees them
+    most_boxes: int  # in one image
+    best_possible_recall: float | None  # boxes that get at least one location or anchor
+    ambiguous: float | None  # positive locations that more than one box claims; None for anchors
+    ambiguous_different_classes: float | None
+    positives: int
+    positives_per_stride: dict[int, int]
+    missed: int
+    missed_objects: list[MissedObject]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+def analyze(
+    data: Dataset | Split,
+    *,
+    min_size: int,
+    max_size: int,
+    assigner: FCOSAssigner | AnchorAssigner,
+    device: torch.device | str = "cpu",
+    progress: Callable[[int, int], object] | None = None,
+) -> Analysis:
+    """Count the labels of every split, and run the real assignment on them at the model's input size.
+
+    No image is opened. `progress` is told how many of the images with objects are done, and of how many.
+    """
+    if min(min_size, max_size) < 1:
+        raise ValueError(f"min_size and max_size must be at least 1, got {min_size} and {max_size}")
+    splits = [data] if isinstance(data, Split) else list(_each_image_once(data))
+    counts = np.concatenate([split.object_counts() for split in splits])
+    tally, done, total = _Tally(np.zeros(len(assigner.strides), np.int64)), 0, int((counts > 0).sum())
+    for split in splits:
+        own = split.object_counts()
+        order = np.argsort(own, kind="stable")[(own == 0).sum() :]  # alike counts need little padding
+        labelled, own = split.subset(order), own[order]
+        for plan in evaluation_plans(resized(labelled.sizes, min_size, max_size), _IMAGES_AT_ONCE, 0, 1):
+            targets = Targets(*map(torch.from_numpy, padded_targets(labelled, plan, int(own[plan.indices].max()))))
+            assigned = assigner(targets.to(device), torch.tensor(plan.sizes, device=device), plan.shape)
+            tally.add(labelled, plan, targets, assigned)
+            done += len(plan.indices)
+            if progress is not None:
+                progress(done, total)
+
+    boxes, positives = int(counts.sum()), int(tally.per_level.sum())
+    has_claims = positives > 0 and isinstance(assigner, FCOSAssigner)
+    areas = np.concatenate([split.areas[split.is_object()] for split in splits])
+    sides = np.percentile(tally.sides, list(_PERCENTILES.values())).round(1).tolist() if tally.sides else []
+    return Analysis(
+        images=len(counts),
+        boxes=boxes,
+        empty_images=len(counts) - total,
+        ignored=sum(len(split.boxes) for split in splits) - boxes,
+        dropped=sum(int(split.dropped.sum()) for split in splits),
+        clipped=sum(int(split.clipped.sum()) for split in splits),
+        splits={split.name: {"images": len(split), "boxes": int(split.is_object().sum())} for split in splits},
+        per_class=_per_class(splits, Counter(missed.name for missed in tally.missed)),
+        sizes=dict(zip(("small", "medium", "large"), np.histogram(areas, [0, 32**2, 96**2, np.inf])[0].tolist())),
+        input_sizes=dict(zip(_PERCENTILES, sides)),
+        most_boxes=int(counts.max(initial=0)),
+        best_possible_recall=1 - len(tally.missed) / boxes if boxes else None,
+        ambiguous=tally.ambiguous / positives if has_claims else None,
+        ambiguous_different_classes=tally.contested / positives if has_claims else None,
+        positives=positives,
+        positives_per_stride=dict(zip(assigner.strides, tally.per_level.tolist())),
+        missed=len(tally.missed),
+        missed_objects=sorted(tally.missed, key=lambda missed: missed.file),
+    )
+
+
+@dataclass
+class _Tally:
+    per_level: np.ndarray
+    ambiguous: int = 0
+    contested: int = 0
+    sides: list[float] = field(default_factory=list)
+    missed: list[MissedObject] = field(default_factory=list)
+
+    def add(self, split: Split, plan: BatchPlan, targets: Targets, assigned: Assigned) -> None:
+        positive = assigned.box_index >= 0
+        self.per_level += [int(level.sum()) for level in positive.split(assigned.level_lengths, dim=1)]
+        if assigned.ambiguous is not None and assigned.contested is not None:
+            self.ambiguous += int(assigned.ambiguous.sum())
+            self.contested += int(assigned.contested.sum())
+        real = torch.arange(targets.labels.shape[1], device="cpu") < targets.counts[:, None]
+        extents = targets.boxes[..., 2:] - targets.boxes[..., :2]
+        self.sides += extents[real].prod(dim=1).sqrt().tolist()
+        unlearned = real.clone()
+        unlearned[positive.nonzero()[:, 0].cpu(), assigned.box_index[positive].cpu()] = False
+        for slot, row in unlearned.nonzero().tolist():
+            index = plan.indices[slot]
+            box = targets.boxes[slot, row].numpy() * np.tile((split.sizes[index] / plan.sizes[slot])[::-1], 2)
+            name, extent = split.classes[int(targets.labels[slot, row])], extents[slot, row].double().numpy()
+            self.missed.append(
+                MissedObject(split.name, split.files[index], name, box.round(2).tolist(), extent.round(1).tolist())
+            )
+
+
+def _each_image_once(dataset: Dataset) -> Iterator[Split]:
+    """Some data sets give the same images as their validation and their test split."""
+    seen: set[str] = set()
+    for split in dataset.splits.values():
+        files = [split.files[index] for index in range(len(split))]
+        yield split.subset([index for index, file in enumerate(files) if not (file in seen and os.path.isfile(file))])
+        seen.update(files)
+
+
+def _per_class(splits: list[Split], missed: Counter[str]) -> dict[str, dict[str, int]]:
+    classes = splits[0].classes
+    boxes, images = np.zeros((2, len(classes)), np.int64)
+    for split in splits:
+        objects = split.is_object()
+        boxes += np.bincount(split.labels[objects], minlength=len(classes))
+        pairs = np.unique(split.box_images()[objects] * len(classes) + split.labels[objects])
+        images += np.bincount(pairs % max(1, len(classes)), minlength=len(classes))
+    return {
+        name: {"images": int(images[label]), "boxes": int(boxes[label]), "missed": missed[name]}
+        for label, name in enumerate(classes)
+    }
