@@ -6,12 +6,13 @@ import os
 from typing import Any
 
 MAX_IMAGE_PIXELS = 80_000_000
-MAX_IMAGE_SIDE = 65_535
+MAX_IMAGE_SIDE = 65_500  # what a JPEG can hold
 MAX_JSON_BYTES = 2**30  # a whole data set's labels, or its results
 MAX_LIST_BYTES = 2**28  # a list of image names
-MAX_LABEL_BYTES = 2**23  # one image's labels, a list of classes or a data.yaml
+MAX_LABEL_BYTES = 2**23  # one image's labels, or a list of classes
+MAX_YAML_BYTES = 2**20
 MAX_BOXES_PER_IMAGE = 10_000
-MAX_CLASSES = 100_000
+MAX_CLASSES = 20_000
 
 StrPath = str | os.PathLike[str]
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 import os
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
 from tridet.data.errors import DataError, quoted
 from tridet.data.folders import Folder, split_in, stem
-from tridet.data.formats.parsing import bounds, flag, number, read_json, stated_size
+from tridet.data.formats.parsing import bounds, distinct_classes, flag, number, read_json, stated_size
 from tridet.data.records import Box, Listing, Record
 from tridet.data.split import Id, id_key
 
@@ -157,10 +156,8 @@ def _class_names(categories: dict[str, dict[str, Any]], used: set[str]) -> dict[
         is_heading = entry.get("supercategory") == "none" and entry["name"] in parents  # Roboflow's category 0
         return not key.startswith("-") and (key in used or not is_heading)
 
-    names = {key: entry["name"] for key, entry in categories.items() if is_class(key, entry)}
-    uses = Counter(names.values())
-    order = sorted(names, key=lambda key: (0, len(key), key) if key.isdecimal() else (1, 0, key))
-    return {key: names[key] if uses[names[key]] == 1 else f"{names[key]} ({key})" for key in order}
+    order = sorted(categories, key=lambda key: (0, len(key), key) if key.isdecimal() else (1, 0, key))
+    return distinct_classes({key: categories[key]["name"] for key in order if is_class(key, categories[key])})
 
 
 def _box(entry: dict[str, Any], names: dict[str, str]) -> Box:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Callable
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 from xml.etree import ElementTree
-from xml.parsers import expat
 
-import yaml
+from tridet.data.errors import MAX_JSON_BYTES, MAX_LABEL_BYTES, MAX_YAML_BYTES, DataError, StrPath, quoted
 
-from tridet.data.errors import MAX_JSON_BYTES, MAX_LABEL_BYTES, DataError, StrPath, quoted
+Key = TypeVar("Key")
 
 _FLAGS = {"": False, "0": False, "0.0": False, "false": False, "no": False, "none": False, "unspecified": False}
 _FLAGS |= {"1": True, "1.0": True, "true": True, "yes": True}
@@ -24,16 +24,21 @@ def read_json(path: StrPath, object_hook: Callable[[dict[str, Any]], Any] | None
 
 def read_yaml(path: StrPath) -> Any:
     """Every scalar stays text, so a class may be called `no` or `007`."""
-    return _parse(path, MAX_LABEL_BYTES, "YAML", lambda data: yaml.load(data, yaml.BaseLoader))
+    import yaml
+
+    return _parse(path, MAX_YAML_BYTES, "YAML", lambda data: yaml.load(data, yaml.BaseLoader), yaml.YAMLError)
 
 
 def read_xml(path: StrPath) -> ElementTree.Element:
-    return _parse(path, MAX_LABEL_BYTES, "XML", _xml_without_entities)
+    return _parse(path, MAX_LABEL_BYTES, "XML", ElementTree.fromstring, ElementTree.ParseError)
 
 
 def read_lines(path: StrPath, limit: int = MAX_LABEL_BYTES) -> list[str]:
     """The file's lines, stripped."""
-    return [line.strip() for line in _parse(path, limit, "UTF-8 text", _text).splitlines()]
+    text = _parse(path, limit, "text", lambda data: data.decode("utf-8-sig"))
+    if "\0" in text:
+        raise DataError(f"{path} holds null characters: save it as UTF-8 text")
+    return [line.strip() for line in text.splitlines()]
 
 
 def number(value: Any, what: str) -> float:
@@ -63,40 +68,31 @@ def stated_size(height: Any, width: Any) -> tuple[int, int] | None:
 
 def bounds(points: list[float]) -> tuple[float, float, float, float]:
     """The xywh box around x1, y1, x2, y2, ..."""
-    if any(math.isnan(value) for value in points):  # `min` would pass over it
+    if any(map(math.isnan, points)):  # `min` would pass over it
         return math.nan, math.nan, math.nan, math.nan
     xs, ys = points[0::2], points[1::2]
-    return min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
+    x, y = min(xs), min(ys)
+    return x, y, max(xs) - x, max(ys) - y
 
 
-def _parse(path: StrPath, limit: int, kind: str, parse: Callable[[bytes], Any]) -> Any:
+def distinct_classes(names: Mapping[Key, str]) -> dict[Key, str]:
+    """Class names by id, with the id added where two share a name."""
+    uses = Counter(names.values())
+    return {key: name if uses[name] == 1 else f"{name} ({key})" for key, name in names.items()}
+
+
+def _parse(
+    path: StrPath, limit: int, kind: str, parse: Callable[[bytes], Any], malformed: type[Exception] = ValueError
+) -> Any:
     try:
-        size = os.path.getsize(path)
-        if size > limit:
-            raise DataError(f"{path} has {size:,} bytes; the limit for such a file is {limit:,}")
-        with open(path, "rb") as file:
-            return parse(file.read(limit))
-    except DataError:
-        raise
+        with open(path, "rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            if size <= limit:
+                return parse(file.read())
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, LookupError, RecursionError, expat.ExpatError, yaml.YAMLError) as error:
+    except UnicodeDecodeError as error:
+        raise DataError(f"{path} is not UTF-8 text (at byte {error.start}): save it as UTF-8") from error
+    except (malformed, ValueError, LookupError, RecursionError) as error:
         raise DataError(f"{path} is not valid {kind}: {' '.join(str(error).split())}") from error
-
-
-def _text(data: bytes) -> str:
-    return data.decode("utf-8-sig")
-
-
-def _xml_without_entities(data: bytes) -> ElementTree.Element:
-    def refuse(name: str, *_: Any) -> None:
-        raise ValueError(f"it declares the entity {quoted(name)}, and labels may declare none")
-
-    builder, parser = ElementTree.TreeBuilder(), expat.ParserCreate()
-    parser.buffer_text = True
-    parser.EntityDeclHandler = refuse
-    parser.StartElementHandler = builder.start
-    parser.EndElementHandler = builder.end
-    parser.CharacterDataHandler = builder.data
-    parser.Parse(data, True)
-    return builder.close()
+    raise DataError(f"{path} has {size:,} bytes; the limit for such a file is {limit:,}")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tridet.data.errors import MAX_CLASSES, MAX_LIST_BYTES, DataError, quoted
 from tridet.data.folders import SPLIT_ALIASES, Folder, distinct_names, images_below, locate, stem, suffix, walk
-from tridet.data.formats.parsing import bounds, number, read_lines, read_yaml
+from tridet.data.formats.parsing import bounds, distinct_classes, number, read_lines, read_yaml
 from tridet.data.images import IMAGE_SUFFIXES, read_header
 from tridet.data.records import Box, Listing, Record
 
@@ -215,9 +215,7 @@ def _holds_boxes(path: str) -> bool:
 
 
 def _listings(pairs: dict[str | None, list[_Pair]], names: dict[int, str] | None, folder: Folder) -> list[Listing]:
-    if names is not None and len(set(names.values())) < len(names):
-        listed = list(names.values())
-        names = {index: name if listed.count(name) == 1 else f"{name} ({index})" for index, name in names.items()}
+    names = distinct_classes(names) if names else None
     listings = []
     for split, found in pairs.items():
         found = sorted(set(found), key=lambda pair: pair.image)
