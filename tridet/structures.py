@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+BACKGROUND, IGNORED = -1, -2  # what a match holds in place of a box index
+
 
 def upload(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Host values as a tensor on `device`, without waiting for the work queued there."""

@@ -54,3 +54,11 @@ def decode_backward(by_box: tl.tuple, box: tl.tuple, deltas: tl.tuple, anchor: t
         tl.where(deltas[2] / weights[2] > MAX_LOG_RATIO, 0.0, by_width),
         tl.where(deltas[3] / weights[3] > MAX_LOG_RATIO, 0.0, by_height),
     )
+
+
+@triton.jit
+def smooth_l1(error: tl.tensor, beta: tl.tensor) -> tl.tuple:
+    """The loss and its slope. With beta 0 it is L1. A NaN stays one in both."""
+    near = tl.abs(error) < beta
+    sign = tl.where(error > 0, 1.0, tl.where(error < 0, -1.0, error))
+    return tl.where(near, 0.5 * error * error / beta, tl.abs(error) - 0.5 * beta), tl.where(near, error / beta, sign)

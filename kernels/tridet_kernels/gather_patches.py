@@ -1,0 +1,119 @@
+"""Square patches around chosen cells of a pyramid.
+
+Patches overlap, so the backward pass gathers too: a program owns a run of cells, adds the patches that cover it in
+index order, and stores once. It needs no atomics and no zero-fill.
+"""
+
+from __future__ import annotations
+
+import torch
+import triton.language as tl
+
+from tridet_kernels.launch import cdiv, kernel, warps
+from tridet_kernels.levels import count_blocks, level_sizes, locate, map_offset, pick
+
+TAPS = tl.constexpr(32)  # pixels per program, in either pass
+SCAN = tl.constexpr(256)  # patches tested per step
+
+
+@kernel(*warps(4, 8))
+def gather_patches_kernel(
+    patches: tl.tensor,
+    on_map: tl.tensor,
+    maps: tl.tuple,
+    centres: tl.tensor,
+    heights: tl.tuple,
+    widths: tl.tuple,
+    taps: tl.int64,
+    per_image: tl.int32,
+    SIZE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    tap = tl.program_id(0).to(tl.int64) * TAPS + tl.arange(0, TAPS)
+    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    patch, in_patch = tap // (SIZE * SIZE), (tap % (SIZE * SIZE)).to(tl.int32)
+    centre, image = tl.load(centres + patch, tap < taps, -1).to(tl.int32), patch // per_image
+    values, found = tl.zeros((TAPS, BLOCK), patches.dtype.element_ty), tap < 0
+    for level in tl.static_range(len(maps)):
+        height, width = heights[level].to(tl.int32), widths[level].to(tl.int32)
+        y, x = centre // width + in_patch // SIZE - SIZE // 2, centre % width + in_patch % SIZE - SIZE // 2
+        here = (centre >= 0) & (centre < height * width) & (y >= 0) & (y < height) & (x >= 0) & (x < width)
+        offset = map_offset(image[:, None], channel, (y * width + x)[:, None], height * width, CHANNELS, CHANNELS_LAST)
+        values = tl.load(maps[level] + offset, here[:, None] & (channel < CHANNELS), values)
+        found, centre = found | here, centre - height * width
+    tl.store(patches + tap[:, None] * CHANNELS + channel, values, (tap < taps)[:, None] & (channel < CHANNELS))
+    tl.store(on_map + tap, found, (tap < taps) & (tl.program_id(1) == 0))
+
+
+@kernel(*warps(4, 8))
+def spread_patches_kernel(
+    patches: tl.tensor,
+    maps: tl.tuple,
+    centres: tl.tensor,
+    heights: tl.tuple,
+    widths: tl.tuple,
+    blocks: tl.int32,
+    per_image: tl.int32,
+    SIZE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    image = (tl.program_id(0) // blocks).to(tl.int64)
+    level, first, cells, before = locate(tl.program_id(0) % blocks, heights, widths, 1, TAPS)
+    first, width = first.to(tl.int32), pick(widths, level).to(tl.int32)
+    cell, channel = first + tl.arange(0, TAPS)[:, None], tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    centres += image * per_image
+    total = tl.zeros((TAPS, BLOCK), tl.float32)
+    for start in range(0, per_image, SCAN):
+        patch = start + tl.arange(0, SCAN)
+        centre = tl.load(centres + patch, patch < per_image, -1) - before
+        near = patch < 0
+        for row in tl.static_range(SIZE):
+            middle = centre + (row - SIZE // 2) * width
+            near |= (middle + SIZE // 2 >= first) & (middle - SIZE // 2 < first + TAPS)
+        waiting = tl.where(near & (centre >= 0) & (centre < cells), patch, per_image)
+        visit = tl.min(waiting)
+        while visit < per_image:
+            at = (tl.load(centres + visit) - before).to(tl.int32)
+            y, x = cell // width - at // width + SIZE // 2, cell % width - at % width + SIZE // 2
+            covered = (y >= 0) & (y < SIZE) & (x >= 0) & (x < SIZE) & (channel < CHANNELS)
+            tap = ((image * per_image + visit) * SIZE + y) * SIZE + x
+            total += tl.load(patches + tap * CHANNELS + channel, covered, 0.0).to(tl.float32)
+            visit = tl.min(tl.where(waiting > visit, waiting, per_image))
+    offset = map_offset(image, channel, cell, cells, CHANNELS, CHANNELS_LAST)
+    tl.store(pick(maps, level) + offset, total, (cell < cells) & (channel < CHANNELS))
+
+
+def _constants(patches: torch.Tensor, channels_last: bool) -> dict[str, int]:
+    _, size, _, channels = patches.shape
+    block = min(128, 1 << (channels - 1).bit_length())
+    return {"SIZE": size, "CHANNELS": channels, "CHANNELS_LAST": channels_last, "BLOCK": block}
+
+
+def gather_patches(
+    maps: list[torch.Tensor], centres: torch.Tensor, size: int, channels_last: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    patches = maps[0].new_empty((centres.numel(), size, size, maps[0].shape[1]))
+    on_map, constants = patches.new_empty(patches.shape[:3], dtype=torch.bool), _constants(patches, channels_last)
+    gather_patches_kernel[cdiv(on_map.numel(), TAPS.value), cdiv(patches.shape[3], constants["BLOCK"])](
+        patches, on_map, tuple(maps), centres, *level_sizes(maps), on_map.numel(), centres.shape[1], **constants
+    )
+    return patches, on_map
+
+
+def spread_patches(
+    patches: torch.Tensor, centres: torch.Tensor, sizes: list[int], channels_last: bool
+) -> list[torch.Tensor]:
+    (images, per_image), constants = centres.shape, _constants(patches, channels_last)
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    shapes = [(images, patches.shape[3], *size) for size in zip(sizes[0::2], sizes[1::2])]
+    maps = [torch.empty(shape, dtype=patches.dtype, device=patches.device, memory_format=layout) for shape in shapes]
+    heights, widths = level_sizes(maps)
+    blocks = count_blocks(heights, widths, 1, TAPS.value)
+    spread_patches_kernel[images * blocks, cdiv(patches.shape[3], constants["BLOCK"])](
+        patches, tuple(maps), centres, heights, widths, blocks, per_image, **constants
+    )
+    return maps
