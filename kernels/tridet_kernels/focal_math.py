@@ -5,6 +5,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+LEAST_MISS = tl.constexpr(1e-30)  # keeps the slope of miss^gamma finite
+
 
 def class_weights(alpha: float) -> tuple[float, float]:
     """Focal loss's weights for a positive and for background."""
@@ -56,3 +58,26 @@ def background_focal(logit: tl.tensor, gamma: tl.tensor, SQUARE: tl.constexpr) -
     else:
         modulation = tl.exp(-gamma * surprise)
     return modulation * not_surprise, modulation * (p + gamma * not_p * not_surprise)
+
+
+@triton.jit
+def soft_focal(
+    logit: tl.tensor, target: tl.tensor, weights: tl.tuple, gamma: tl.tensor, SQUARE: tl.constexpr
+) -> tl.tuple:
+    """The loss for a target from 0 to 1, and its slopes in the logit and in the target."""
+    p, not_p, _, _ = sigmoids(logit)
+    entropy, entropy_slope = binary_cross_entropy(logit, target)
+    miss = target * not_p + (1 - target) * p  # the probability given to the wrong answer
+    if SQUARE:
+        modulation = miss * miss
+        by_miss = 2 * miss * entropy
+    else:
+        miss = tl.maximum(miss, LEAST_MISS)
+        modulation = tl.exp2(gamma * tl.log2(miss))
+        by_miss = gamma * modulation * (entropy / miss)
+    weight = target * weights[0] + (1 - target) * weights[1]
+    return (
+        weight * modulation * entropy,
+        weight * (modulation * entropy_slope + by_miss * (1 - 2 * target) * p * not_p),
+        weight * (by_miss * (not_p - p) - modulation * logit) + (weights[0] - weights[1]) * modulation * entropy,
+    )

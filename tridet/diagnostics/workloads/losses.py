@@ -1,0 +1,72 @@
+"""Pairwise IoU, and the drop-in losses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from tridet import ops
+from tridet.diagnostics.workload import Call, Setting, workload
+
+FLOAT32, NO_LAYOUT = (torch.float32,), (False,)
+
+
+def _differentiated(setting: Setting, op: Callable[[], Tensor], shape: Sequence[int], *inputs: Tensor) -> Call:
+    upstream = setting.randn(*shape, mean=64, std=16).detach()
+
+    def call() -> list[Tensor]:
+        result = op()
+        return [result, *torch.autograd.grad(result, inputs, upstream.to(result.dtype))]
+
+    return call
+
+
+def _locations(setting: Setting) -> int:
+    ((height, width),) = setting.level_shapes([8])
+    return height * width
+
+
+def _boxes(setting: Setting, count: int) -> Tensor:
+    return setting.random_boxes(setting.images, count).to(setting.dtype).requires_grad_()
+
+
+@workload(layouts=NO_LAYOUT)
+def box_iou(setting: Setting) -> Call:
+    first, second = _boxes(setting, _locations(setting)), _boxes(setting, setting.boxes).detach()
+    shape = (*first.shape[:2], setting.boxes)
+    return _differentiated(setting, lambda: ops.box_iou(first, second), shape, first)
+
+
+@workload(dtypes=FLOAT32, layouts=NO_LAYOUT)
+def generalized_box_iou(setting: Setting) -> Call:
+    first, second = _boxes(setting, _locations(setting)).detach(), _boxes(setting, setting.boxes)
+    shape = (*first.shape[:2], setting.boxes)
+    return _differentiated(setting, lambda: ops.generalized_box_iou(first, second), shape, second)
+
+
+@workload(layouts=NO_LAYOUT)
+def generalized_box_iou_loss(setting: Setting) -> Call:
+    first, second = _boxes(setting, _locations(setting)), _boxes(setting, _locations(setting)).detach()
+    return _differentiated(setting, lambda: ops.generalized_box_iou_loss(first, second, "sum"), (), first)
+
+
+@workload(dtypes=FLOAT32, layouts=NO_LAYOUT)
+def complete_box_iou_loss(setting: Setting) -> Call:
+    first, second = _boxes(setting, _locations(setting)), _boxes(setting, _locations(setting))
+    return _differentiated(setting, lambda: ops.complete_box_iou_loss(first, second), first.shape[:2], first, second)
+
+
+@workload(layouts=NO_LAYOUT)
+def focal_loss_of_labels(setting: Setting) -> Call:
+    logits = setting.randn(setting.images, _locations(setting), 80, mean=-3)
+    labels = torch.randint(-1, 80, logits.shape[:2], generator=setting.generator).to(setting.device)
+    return _differentiated(setting, lambda: ops.sigmoid_focal_loss(logits, labels, reduction="sum"), (), logits)
+
+
+@workload(dtypes=FLOAT32, layouts=NO_LAYOUT)
+def focal_loss_of_soft_targets(setting: Setting) -> Call:
+    shape = (setting.images, _locations(setting), 91)
+    logits, targets = setting.randn(*shape), setting.randn(*shape).detach().sigmoid().requires_grad_()
+    return _differentiated(setting, lambda: ops.sigmoid_focal_loss(logits, targets, gamma=1.5), shape, logits, targets)
