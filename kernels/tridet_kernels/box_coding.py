@@ -62,3 +62,16 @@ def smooth_l1(error: tl.tensor, beta: tl.tensor) -> tl.tuple:
     near = tl.abs(error) < beta
     sign = tl.where(error > 0, 1.0, tl.where(error < 0, -1.0, error))
     return tl.where(near, 0.5 * error * error / beta, tl.abs(error) - 0.5 * beta), tl.where(near, error / beta, sign)
+
+
+@triton.jit
+def _clamp(edge: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return tl.where(edge < 0, 0.0, tl.where(edge > size, size, edge))  # keeps a NaN
+
+
+@triton.jit
+def clip(box: tl.tuple, image_size: tl.tensor, min_size: tl.tensor) -> tl.tuple:
+    """The box inside the image whose height and width are at `image_size`, and whether both sides reach `min_size`."""
+    height, width = tl.load(image_size).to(tl.float32), tl.load(image_size + 1).to(tl.float32)
+    box = _clamp(box[0], width), _clamp(box[1], height), _clamp(box[2], width), _clamp(box[3], height)
+    return box, (box[2] - box[0] >= min_size) & (box[3] - box[1] >= min_size)

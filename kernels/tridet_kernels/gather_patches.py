@@ -9,8 +9,8 @@ from __future__ import annotations
 import torch
 import triton.language as tl
 
-from tridet_kernels.launch import cdiv, kernel, warps
-from tridet_kernels.levels import count_blocks, level_sizes, locate, map_offset, pick
+from tridet_kernels.launch import cdiv, kernel, power_of_two, warps
+from tridet_kernels.levels import count_blocks, level_sizes, locate, map_offset, new_maps, pick
 
 TAPS = tl.constexpr(32)  # pixels per program, in either pass
 SCAN = tl.constexpr(256)  # patches tested per step
@@ -89,7 +89,7 @@ def spread_patches_kernel(
 
 def _constants(patches: torch.Tensor, channels_last: bool) -> dict[str, int]:
     _, size, _, channels = patches.shape
-    block = min(128, 1 << (channels - 1).bit_length())
+    block = min(128, power_of_two(channels))
     return {"SIZE": size, "CHANNELS": channels, "CHANNELS_LAST": channels_last, "BLOCK": block}
 
 
@@ -108,9 +108,7 @@ def spread_patches(
     patches: torch.Tensor, centres: torch.Tensor, sizes: list[int], channels_last: bool
 ) -> list[torch.Tensor]:
     (images, per_image), constants = centres.shape, _constants(patches, channels_last)
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    shapes = [(images, patches.shape[3], *size) for size in zip(sizes[0::2], sizes[1::2])]
-    maps = [torch.empty(shape, dtype=patches.dtype, device=patches.device, memory_format=layout) for shape in shapes]
+    maps = new_maps(patches.permute(0, 3, 1, 2), (images, *sizes), channels_last)
     heights, widths = level_sizes(maps)
     blocks = count_blocks(heights, widths, 1, TAPS.value)
     spread_patches_kernel[images * blocks, cdiv(patches.shape[3], constants["BLOCK"])](

@@ -1,7 +1,8 @@
 """Makes Triton's interpreter compute what a GPU computes, for the length of one launch. Uses its private API.
 
 Left alone, it truncates casts to bfloat16, does bfloat16 arithmetic on the raw bits, keeps float arguments in
-float64 and, in Triton 3.6, fails on bool arguments and on loop bounds known only at run time.
+float64, cannot broadcast a comparison of scalars and, in Triton 3.6, fails on bool arguments and on loop bounds known
+only at run time.
 """
 
 from __future__ import annotations
@@ -39,7 +40,8 @@ def _repairs() -> list[tuple[Any, str, Any]]:
 
     def binary_op(self: Any, a: TensorHandle, b: TensorHandle, op: Any) -> TensorHandle:
         if a.dtype.scalar != tl.bfloat16:
-            return binary(self, a, b, op)
+            handle = binary(self, a, b, op)
+            return TensorHandle(handle.data, tl.int1) if handle.data.dtype == bool else handle
         result = op(_widen(a).data, _widen(b).data)
         return TensorHandle(result, tl.int1) if result.dtype == bool else _narrow(result)
 

@@ -28,8 +28,8 @@ class Kernel:
     matter. Constants are keywords. Those two, and whether the launch is small or large, are the tuning key.
     """
 
-    def __init__(self, fn: Any, configs: Sequence[triton.Config], restore: Sequence[str], exact: bool) -> None:
-        self.fn, self.configs, self.restore = fn, list(configs), list(restore)
+    def __init__(self, fn: Any, configs: Sequence[triton.Config], in_place: Sequence[str], exact: bool) -> None:
+        self.fn, self.configs, self.in_place = fn, list(configs), in_place
         self.options = {"enable_fp_fusion": False} if exact else {}
         self.default = self.configs[0].all_kwargs()
         self.tuned: dict[tuple[Any, ...], dict[str, Any]] = {}
@@ -73,18 +73,17 @@ class Kernel:
     def _autotune(
         self, variant: str, grid: Grid, arguments: tuple[Any, ...], constants: dict[str, Any]
     ) -> dict[str, Any]:
-        tuner = triton.autotune(self.configs, ["variant"], restore_value=self.restore, cache_results=True)(
-            _Trial(self.fn)
-        )
-        trial = {"grid": grid, "warmup": False, "variant": variant, **constants, **self.options}
-        # The tuner ends with a launch of its own, which an in-place kernel must not keep.
-        originals = [
-            (value, value.clone()) for name, value in zip(self.fn.arg_names, arguments) if name in self.restore
+        tuner = triton.autotune(self.configs, ["variant"], cache_results=True)(_Trial(self.fn))
+        # An in-place kernel is tuned on copies: the tuner's own `restore_value` cannot see inside tuples.
+        copies = [
+            _copied(value) if name in self.in_place else value for name, value in zip(self.fn.arg_names, arguments)
         ]
-        tuner.run(*arguments, **trial)
-        for value, original in originals:
-            value.copy_(original)
+        tuner.run(*copies, grid=grid, warmup=False, variant=variant, **constants, **self.options)
         return dict(tuner.best_config.all_kwargs())
+
+
+def _copied(value: Any) -> Any:
+    return tuple(map(torch.clone, value)) if isinstance(value, tuple) else value.clone()
 
 
 class _Trial:
@@ -97,12 +96,12 @@ class _Trial:
         return self.fn.run(*arguments, **keywords)
 
 
-def kernel(*configs: triton.Config, restore: Sequence[str] = (), exact: bool = False) -> Callable[[Any], Kernel]:
+def kernel(*configs: triton.Config, in_place: Sequence[str] = (), exact: bool = False) -> Callable[[Any], Kernel]:
     """Declare a kernel. Parameters annotated `tl.int32` or `tl.int64` never cause a recompile.
 
     Args:
         configs: Candidates for tuning. The first is the default.
-        restore: Tensor parameters that the kernel both reads and writes.
+        in_place: Tensor parameters that the kernel both reads and writes.
         exact: Do not fuse multiply and add. For kernels whose comparisons pick an index.
     """
 
@@ -110,7 +109,7 @@ def kernel(*configs: triton.Config, restore: Sequence[str] = (), exact: bool = F
         annotations = inspect.get_annotations(function)
         sizes = [name for name, annotation in annotations.items() if str(annotation).endswith(("int32", "int64"))]
         compiled = triton.jit(function, do_not_specialize=sizes)
-        KERNELS[function.__name__] = Kernel(compiled, configs or [triton.Config({})], restore, exact)
+        KERNELS[function.__name__] = Kernel(compiled, configs or [triton.Config({})], in_place, exact)
         return KERNELS[function.__name__]
 
     return declare
@@ -124,6 +123,11 @@ def warps(*counts: int) -> list[triton.Config]:
 def cdiv(size: int, block: int) -> int:
     """Blocks needed to cover `size`. On the host, `triton.cdiv` costs microseconds a call."""
     return (size + block - 1) // block
+
+
+def power_of_two(size: int) -> int:
+    """The least one that is at least `size`."""
+    return 1 << (size - 1).bit_length()
 
 
 def variant_name(key: tuple[Any, ...]) -> str:

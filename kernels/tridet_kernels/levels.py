@@ -24,6 +24,13 @@ def level_sizes(maps: Sequence[torch.Tensor]) -> tuple[tuple[float, ...], tuple[
     return floats(level.shape[2] for level in maps), floats(level.shape[3] for level in maps)
 
 
+def new_maps(like: torch.Tensor, sizes: Sequence[int], channels_last: bool) -> list[torch.Tensor]:
+    """Maps with the channels of `like`. `sizes` is the number of images, then each level's height and width."""
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    shapes = [(sizes[0], like.shape[1], *size) for size in zip(sizes[1::2], sizes[2::2])]
+    return [torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout) for shape in shapes]
+
+
 def count_blocks(heights: Sequence[float], widths: Sequence[float], per_cell: int, block: int) -> int:
     """Programs needed when each level has `per_cell` items a cell and no block spans two levels."""
     return sum(cdiv(int(height) * int(width) * per_cell, block) for height, width in zip(heights, widths))

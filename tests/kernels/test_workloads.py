@@ -47,6 +47,16 @@ def test_new_sizes_do_not_recompile(workload, device):
     assert launches_of(workload, other) == launches_of(workload, setting)
 
 
+def fault_of(compiled, target):
+    if isinstance(compiled, str):
+        return compiled
+    if compiled.shared_bytes > SHARED_KIB[target] * 1024:
+        return f"{compiled.shared_bytes} bytes of shared memory"
+    if compiled.spill_bytes > SPILL_BYTES and target in ("sm_80", "sm_90"):
+        return f"spills {compiled.spill_bytes} bytes"
+    return "float atomics" if re.search(r"\b(atom|red)\.\S*\.b?f(16|32|64)", compiled.ptx) else None
+
+
 @pytest.mark.cross_compile
 @each_workload
 def test_compiles_for_every_gpu(workload, device):
@@ -58,12 +68,12 @@ def test_compiles_for_every_gpu(workload, device):
             jobs |= {(launch, "sm_90", config) for config in range(len(KERNELS[launch.name].configs))}
             jobs |= {(launch, target, 0) for target in SHARED_KIB if everywhere}
     assert jobs
-    for (launch, target, config), compiled in zip(jobs, compile_all(list(jobs))):
-        where = f"{launch.name} on {target}, config {config}, {launch.arguments[0]}, {launch.constants}"
-        assert not isinstance(compiled, str), f"{where}\n{compiled}"
-        assert compiled.shared_bytes <= SHARED_KIB[target] * 1024, where
-        assert compiled.spill_bytes <= SPILL_BYTES or target not in ("sm_80", "sm_90"), where
-        assert not re.search(r"\b(atom|red)\.\S*\.b?f(16|32|64)", compiled.ptx), f"float atomics in {where}"
+    faults = [
+        f"{launch.name} on {target}, config {config}: {fault}\n    {launch.arguments[0]}, {dict(launch.constants)}"
+        for (launch, target, config), compiled in zip(jobs, compile_all(list(jobs)))
+        if (fault := fault_of(compiled, target))
+    ]
+    assert not faults, "\n".join(sorted(faults))
 
 
 def test_every_kernel_has_a_workload(device):

@@ -17,3 +17,8 @@ def dense_layout(maps: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
     channels_last = is_channels_last(maps[0])
     layout = torch.channels_last if channels_last else torch.contiguous_format
     return [level.contiguous(memory_format=layout) for level in maps], channels_last
+
+
+def as_channels_last(maps: Sequence[Tensor]) -> list[Tensor]:
+    """The maps, copied only if they are not dense in channels-last order."""
+    return [level.contiguous(memory_format=torch.channels_last) for level in maps]

@@ -32,3 +32,26 @@ def launcher(module: str, schema: str) -> Callable[[Callable[..., Any]], Callabl
         return getattr(importlib.import_module(f"tridet_kernels.{module}"), schema[: schema.index("(")])
 
     return lambda fake: register(schema, lambda *arguments: find()(*arguments), fake)
+
+
+def both_backends(
+    module: str, schema: str, reference: Callable[..., Any]
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorate a fake to get `call(on_triton, *arguments)`, which runs the launcher or its reference.
+
+    For references that branch on values, which `torch.compile` must see as ops too.
+    """
+
+    def declare(fake: Callable[..., Any]) -> Callable[..., Any]:
+        kernel_op, reference_op = launcher(module, schema)(fake), register(f"reference_{schema}", reference, fake)
+
+        def call(on_triton: bool, *arguments: Any) -> Any:
+            if on_triton:
+                return kernel_op(*arguments)
+            first = arguments[0] if isinstance(arguments[0], torch.Tensor) else arguments[0][0]
+            traced = torch.compiler.is_compiling() or first.is_meta
+            return reference_op(*arguments) if traced else reference(*arguments)
+
+        return call
+
+    return declare

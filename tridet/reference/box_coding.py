@@ -31,3 +31,10 @@ def decode(deltas: Tensor, anchors: Tensor, weights: Sequence[float]) -> Tensor:
     centre = deltas[..., :2] * size + centre
     half = 0.5 * (deltas[..., 2:].clamp(max=MAX_LOG_RATIO).exp() * size)
     return torch.cat([centre - half, centre + half], -1)
+
+
+def clip(boxes: Tensor, image_sizes: Tensor, min_size: float) -> tuple[Tensor, Tensor]:
+    """The boxes inside images of [..., 2] heights and widths, and whether both of their sides reach `min_size`."""
+    limits = image_sizes.flip(-1).to(boxes.dtype)
+    boxes = boxes.clamp(min=0).minimum(torch.cat([limits, limits], -1))
+    return boxes, (boxes[..., 2:] - boxes[..., :2] >= min_size).all(-1)

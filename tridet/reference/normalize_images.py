@@ -1,4 +1,4 @@
-"""From padded pixels to a network's input."""
+"""From pixels to a network's input."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from tridet.reference.precision import widen
+from tridet.structures import upload
 
 
 def normalize_images(
-    images: Tensor,
+    images: Tensor | Sequence[Tensor],
     image_sizes: Tensor,
     scales: Sequence[float],
     shifts: Sequence[float],
@@ -19,15 +20,14 @@ def normalize_images(
     dtype: torch.dtype,
 ) -> Tensor:
     """`images * scales + shifts` per channel inside each image's size, and zero from there to `size`."""
-    batch, channels, height, width = images.shape
-    device, wide = images.device, widen(images.new_empty(0)).dtype
+    (height, width), channels, device = size, len(scales), image_sizes.device
+    wide = widen(image_sizes.new_empty(0, dtype=dtype)).dtype
+    result = image_sizes.new_zeros((len(images), height, width, channels), dtype=wide)
+    for index, image in [(slice(None), images)] if isinstance(images, Tensor) else enumerate(images):
+        result[index, : image.shape[-2], : image.shape[-1]] = image.movedim(-3, -1)
     # Whole rows at a time: PyTorch is slow to broadcast over three channels.
-    scale, shift = torch.tensor([scales, shifts], dtype=wide).to(device, non_blocking=True).repeat(1, width)
-    rows = images.permute(0, 2, 3, 1).to(wide, memory_format=torch.contiguous_format, copy=True).flatten(2)
-    rows = rows.mul_(scale).add_(shift)
+    scale, shift = upload([scales, shifts], wide, device).repeat(1, width)
     below = torch.arange(height, device=device)[:, None] >= image_sizes[:, 0, None, None]
     beside = torch.arange(width * channels, device=device) >= image_sizes[:, 1, None, None] * channels
-    rows = rows.masked_fill_(below | beside, 0).to(dtype)
-    if (size[0], size[1]) != (height, width):
-        rows = torch.nn.functional.pad(rows, (0, (size[1] - width) * channels, 0, size[0] - height))
-    return rows.view(batch, size[0], size[1], channels).permute(0, 3, 1, 2)
+    rows = result.flatten(2).mul_(scale).add_(shift).masked_fill_(below, 0).masked_fill_(beside, 0)
+    return rows.to(dtype).view(-1, height, width, channels).permute(0, 3, 1, 2)

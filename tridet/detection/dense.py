@@ -1,0 +1,64 @@
+"""Detections of the one-stage detectors, for a whole batch and with no read from the device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from tridet import ops
+from tridet.fcos_config import FCOSConfig
+from tridet.ops.candidates import dense_candidates
+from tridet.ops.fcos_loss import check_fcos_outputs
+from tridet.ops.nms import keep_best
+from tridet.structures import Detections
+
+
+def fcos_detections(
+    class_logits: Sequence[Tensor],
+    distances: Sequence[Tensor],
+    centerness_logits: Sequence[Tensor] | None,
+    image_sizes: Tensor,
+    strides: Sequence[int],
+    config: FCOSConfig,
+    *,
+    padded_size: Sequence[int] | None = None,
+    in_strides: bool = False,
+) -> Detections:
+    """Threshold, top-k, decoding, clipping and NMS. The arguments are those of `ops.fcos_loss`."""
+    check_fcos_outputs(class_logits, distances, centerness_logits)
+    shapes = [level.shape[2:] for level in class_logits]
+    levels = config.levels(shapes, strides, padded_size, in_strides)
+    # A location as an anchor whose side is the unit of the distances
+    cells = [((level.offset - level.unit / 2,) * 2 + (level.offset + level.unit / 2,) * 2,) for level in levels]
+    anchors = ops.anchor_grid(cells, shapes, [(level.step_y, level.step_x) for level in levels], class_logits[0].device)
+    candidates = dense_candidates(
+        *(class_logits, distances, centerness_logits, anchors, image_sizes),
+        per_level=config.candidates_per_level,
+        rule=config.threshold_on + ("_sqrt" if config.sqrt_score else ""),
+        threshold=config.score_threshold,
+    )
+    return keep_best(*candidates, config.nms_threshold, config.max_detections)
+
+
+def retinanet_detections(
+    class_logits: Sequence[Tensor],
+    deltas: Sequence[Tensor],
+    anchors: Tensor,
+    image_sizes: Tensor,
+    *,
+    score_threshold: float,
+    candidates_per_level: int,
+    nms_threshold: float,
+    max_detections: int,
+    weights: Sequence[float],
+) -> Detections:
+    """The same steps for the outputs that `ops.retinanet_loss` takes."""
+    candidates = dense_candidates(
+        *(class_logits, deltas, None, anchors, image_sizes),
+        per_level=candidates_per_level,
+        rule="class",
+        threshold=score_threshold,
+        weights=weights,
+    )
+    return keep_best(*candidates, nms_threshold, max_detections)

@@ -1,0 +1,74 @@
+"""The second stage's logic: which proposals it trains on, and its detections."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from tridet import ops
+from tridet.ops.candidates import roi_candidates
+from tridet.ops.nms import keep_best
+from tridet.structures import Detections, Targets
+
+
+@dataclass(frozen=True)
+class RoIConfig:
+    """The defaults are torchvision's."""
+
+    # Head
+    pooling: Literal["align", "pool"] = "align"  # RoIPool takes a single level
+    output_size: int = 7
+    sampling_ratio: int = 2
+    aligned: bool = False
+    width: int = 1024  # of the two fully connected layers
+    dropout: float = 0.0
+    weights: tuple[float, ...] = (10.0, 10.0, 5.0, 5.0)  # of the encoded x, y, width and height
+    # Training
+    high: float = 0.5  # object from this IoU up
+    low: float = 0.5  # background under this IoU
+    samples: int = 512  # per image
+    positive_fraction: float = 0.25
+    beta: float = 1 / 9  # where smooth L1 turns linear
+    # Inference
+    score_threshold: float = 0.05
+    nms_threshold: float = 0.5
+    max_detections: int = 100
+
+    def __post_init__(self) -> None:
+        if self.pooling not in ("align", "pool"):
+            raise ValueError(f"pooling must be 'align' or 'pool', got {self.pooling!r}")
+        if min(self.output_size, self.width, self.samples, self.max_detections) < 1:
+            raise ValueError("the RoI head's output_size, width, samples and max_detections must be at least 1")
+
+
+def sample_proposals(proposals: Detections, targets: Targets, config: RoIConfig, first_label: int = 0) -> ops.Samples:
+    """Draw from the proposals and the true boxes themselves. See `ops.sample_boxes` for `first_label`."""
+    candidates = torch.cat([proposals.boxes, targets.boxes.to(proposals.boxes.dtype)], 1)
+    matches = [
+        ops.match_boxes(part.boxes, targets, config.high, config.low, counts=part.counts)
+        for part in (proposals, targets)
+    ]
+    return ops.sample_boxes(
+        *(candidates, torch.cat(matches, 1), targets, config.samples, config.positive_fraction, config.weights),
+        first_label=first_label,
+    )
+
+
+def box_detections(
+    class_logits: Tensor,
+    deltas: Tensor,
+    proposals: Detections,
+    image_sizes: Tensor,
+    config: RoIConfig,
+    first_label: int = 0,
+) -> Detections:
+    candidates = roi_candidates(
+        *(class_logits, deltas, proposals.boxes, proposals.counts, image_sizes),
+        threshold=config.score_threshold,
+        weights=config.weights,
+        first_label=first_label,
+    )
+    return keep_best(*candidates, config.nms_threshold, config.max_detections)

@@ -1,0 +1,54 @@
+"""RoIAlign and RoIPool."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from tridet import ops
+from tridet.diagnostics.workload import Call, Setting, workload
+
+STRIDES = (4, 8, 16, 32)
+
+
+def _pooled(setting: Setting, pool: Callable[[Tensor], Tensor], maps: Sequence[Tensor], size: int) -> Call:
+    boxes = setting.random_boxes(setting.images, 512 if setting.large else min(setting.boxes, 4))
+    upstream = setting.randn(boxes.numel() // 4 * maps[0].shape[1], size, size).detach()
+
+    def call() -> list[Tensor]:
+        pooled = pool(boxes)
+        return [pooled, *torch.autograd.grad(pooled, maps, upstream.view(pooled.shape))]
+
+    return call
+
+
+def _small(setting: Setting) -> int:
+    """A factor on the strides that leaves the interpreter a few tiles."""
+    return 1 if setting.large else 2
+
+
+@workload()
+def multiscale_roi_align(setting: Setting) -> Call:
+    strides = [stride * _small(setting) for stride in STRIDES]
+    maps, counts = setting.maps(256, strides), torch.tensor([512, 2], device=setting.device)
+    scale = 224 if setting.large else 32
+    return _pooled(
+        setting,
+        lambda boxes: ops.multiscale_roi_align(maps, boxes, 7, strides, counts=counts, canonical_scale=scale),
+        maps,
+        7,
+    )
+
+
+@workload(dtypes=(torch.float32, torch.bfloat16), layouts=(True,))
+def roi_align_adaptive(setting: Setting) -> Call:
+    maps = setting.maps(64, [8])
+    return _pooled(setting, lambda boxes: ops.roi_align(maps[0], list(boxes), 5, 1 / 8, aligned=True), maps, 5)
+
+
+@workload()
+def roi_pool(setting: Setting) -> Call:
+    maps = setting.maps(512 if setting.large else 128, [16])
+    return _pooled(setting, lambda boxes: ops.roi_pool(maps[0], list(boxes), 7, 1 / 16), maps, 7)

@@ -1,0 +1,90 @@
+"""What the RoI ops share: their arguments, checked and brought to one form, and their registration."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tridet.ops.checks import FLOATS, check_floating, check_tensor
+
+Boxes = Tensor | Sequence[Tensor]
+Size = int | Sequence[int]
+
+
+def check_map(name: str, level: Tensor) -> None:
+    if not (isinstance(level, Tensor) and level.dim() == 4 and level.dtype in FLOATS):
+        check_tensor(name, level, ("B", "C", "H", "W"))
+        check_floating(name, level)
+
+
+def checked_size(output_size: Any) -> tuple[int, int]:
+    try:
+        sides = output_size if not isinstance(output_size, int) and hasattr(output_size, "__len__") else [output_size]
+        height, width = operator.index(sides[0]), operator.index(sides[-1])
+    except (TypeError, IndexError):
+        raise TypeError(f"output_size must be an int or a pair of ints, got {output_size!r}") from None
+    if len(sides) > 2 or height < 1 or width < 1:
+        raise ValueError(f"output_size must be a positive int or a pair of them, got {output_size!r}")
+    return height, width
+
+
+def checked_positive(name: str, value: float) -> float:
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value!r}")
+    return float(value)
+
+
+def _coordinates(boxes: Tensor, level: Tensor) -> Tensor:
+    """Dense, without a gradient, and in float32, or float64 for a float64 map."""
+    dtype = torch.float64 if level.dtype == torch.float64 else torch.float32
+    if boxes.requires_grad:
+        boxes = boxes.detach()
+    if boxes.dtype != dtype:
+        check_floating("boxes", boxes)
+        boxes = boxes.to(dtype)
+    return boxes.contiguous()
+
+
+def checked_rois(boxes: Boxes, level: Tensor) -> Tensor:
+    """[K, 5] RoIs from the same, or from a list of each image's [N, 4] boxes."""
+    if isinstance(boxes, Tensor):
+        if not (boxes.dim() == 2 and boxes.shape[1] == 5 and boxes.device == level.device):
+            check_tensor("boxes", boxes, ("K", 5), level)
+        return _coordinates(boxes, level)
+    if not isinstance(boxes, (list, tuple)):
+        raise TypeError(f"boxes must be a tensor or a list of [N, 4] tensors, got {type(boxes).__name__}")
+    if len(boxes) > level.shape[0]:
+        raise ValueError(f"boxes has {len(boxes)} entries, one per image, but the batch has {level.shape[0]} images")
+    for image, own in enumerate(boxes):
+        if not (isinstance(own, Tensor) and own.dim() == 2 and own.shape[1] == 4 and own.device == level.device):
+            check_tensor(f"boxes[{image}]", own, ("N", 4), level)
+    if len(boxes) <= 1:
+        return torch.constant_pad_nd(_coordinates(boxes[0] if boxes else level.new_empty(0, 4), level), (1, 0))
+    joined = _coordinates(torch.cat(boxes), level)
+    images = torch.arange(len(boxes), dtype=joined.dtype, device=joined.device).unbind()
+    return torch.cat([torch.cat([image.expand(own.shape[0], 1) for image, own in zip(images, boxes)]), joined], 1)
+
+
+def checked_padded(boxes: Tensor, counts: Tensor | None, level: Tensor) -> tuple[Tensor, Tensor | None]:
+    check_tensor("boxes", boxes, (level.shape[0], "R", 4), level)
+    if counts is not None:
+        check_tensor("counts", counts, (level.shape[0],), level)
+        if counts.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"counts must be int32 or int64, got {counts.dtype}")
+        counts = counts.contiguous()
+    return _coordinates(boxes, level), counts
+
+
+def pooled_shape(level: Tensor, boxes: Tensor, height: int, width: int) -> tuple[int, int, int, int]:
+    """The result's shape, for [K, 5] or [B, R, 4] boxes."""
+    return boxes.shape[0] * (boxes.shape[1] if boxes.dim() == 3 else 1), level.shape[1], height, width
+
+
+def zeros_from(maps: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+    """The result when there is nothing to pool: zeros, through which the maps get zero gradients."""
+    return maps[0].new_zeros(shape) + sum(level[:0].sum().to(maps[0].dtype) for level in maps)
