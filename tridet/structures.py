@@ -11,7 +11,7 @@ from torch import Tensor
 BACKGROUND, IGNORED = -1, -2  # what a match holds in place of a box index
 
 
-def upload(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Host values as a tensor on `device`, without waiting for the work queued there."""
     if device.type != "cuda" or torch.compiler.is_compiling():
         return torch.tensor(values, dtype=dtype, device=device)

@@ -46,3 +46,8 @@ def can_bypass(module: nn.Module, *types: type) -> bool:
         or hooks._global_forward_pre_hooks
         or "forward" in module.__dict__
     )
+
+
+def is_foreign(module: object) -> bool:
+    """Whether its class is from neither PyTorch, torchvision nor tridet, so that nothing can be assumed of it."""
+    return not type(module).__module__.startswith(("torch.", "torchvision.", "tridet."))

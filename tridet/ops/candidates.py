@@ -25,12 +25,9 @@ class Candidates(NamedTuple):
     groups: Tensor
 
 
-def _empty(image_sizes: Tensor, length: int) -> list[Tensor]:
+def _empty(boxes: Tensor, image_sizes: Tensor, length: int) -> list[Tensor]:
     each = (image_sizes.shape[0], length)
-    return [
-        *(image_sizes.new_empty(shape, dtype=torch.float32) for shape in ((*each, 4), each)),
-        image_sizes.new_empty(each),
-    ]
+    return [boxes.new_empty((*each, 4)), boxes.new_empty(each), image_sizes.new_empty(each)]
 
 
 @both_backends(
@@ -41,7 +38,7 @@ def _empty(image_sizes: Tensor, length: int) -> list[Tensor]:
     dense_reference,
 )
 def _dense(logits: list[Tensor], *rest: Any) -> list[Tensor]:
-    return _empty(rest[3], len(logits) * rest[4])
+    return _empty(rest[2], rest[3], len(logits) * rest[4])
 
 
 @both_backends(
@@ -51,7 +48,11 @@ def _dense(logits: list[Tensor], *rest: Any) -> list[Tensor]:
     roi_reference,
 )
 def _roi(logits: Tensor, deltas: Tensor, proposals: Tensor, *rest: Any) -> list[Tensor]:
-    return _empty(rest[1], proposals.shape[1] * rest[2])
+    return _empty(proposals, rest[1], proposals.shape[1] * rest[2])
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def _detached(maps: Sequence[Tensor]) -> list[Tensor]:
@@ -101,7 +102,7 @@ def dense_candidates(
         heads[2] = [level.contiguous() for level in heads[2]]
     limit = min(per_level, max(cells) * first.shape[1])
     options = limit, rule, float(threshold), float(min_size), [float(weight) for weight in weights or ()]
-    boxes = anchors.float().contiguous()
+    boxes = anchors.to(_wide(deltas[0])).contiguous()
     return Candidates(*_dense(on_triton, *heads, boxes, image_sizes.long().contiguous(), *options, *layouts))
 
 
@@ -134,7 +135,8 @@ def roi_candidates(
     # Scores add up to 1, so few of a proposal's classes can pass.
     slots = max(1, int(min(logits.shape[1] - 1, 1.001 / threshold if threshold > 0 else math.inf)))
     inputs = [
-        x.contiguous() for x in (*_detached([logits, deltas, proposals.float()]), counts.long(), image_sizes.long())
+        x.contiguous()
+        for x in (*_detached([logits, deltas, proposals.to(_wide(deltas))]), counts.long(), image_sizes.long())
     ]
     options = slots, float(threshold), 1e-2, [float(weight) for weight in weights], first_label
     return Candidates(*_roi(uses_triton(logits) and uses_triton(deltas), *inputs, *options))

@@ -22,3 +22,8 @@ def dense_layout(maps: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
 def as_channels_last(maps: Sequence[Tensor]) -> list[Tensor]:
     """The maps, copied only if they are not dense in channels-last order."""
     return [level.contiguous(memory_format=torch.channels_last) for level in maps]
+
+
+def same_dtype(maps: Sequence[Tensor]) -> list[Tensor]:
+    """The maps in the first one's dtype. Autocast can leave a pyramid's levels in different ones."""
+    return [level if level.dtype == maps[0].dtype else level.to(maps[0].dtype) for level in maps]

@@ -30,7 +30,7 @@ def _normalize(pixels: Tensor, image_sizes: Tensor, starts: Tensor | None, scale
 
 def normalize_images(
     images: Tensor | Sequence[Tensor],
-    image_sizes: Tensor,
+    image_sizes: Tensor | None,
     mean: Sequence[float],
     std: Sequence[float],
     size: Sequence[int],
@@ -40,10 +40,9 @@ def normalize_images(
 
     Args:
         images: Padded [B, C, H, W], or a list of [C, H, W].
-        image_sizes: [B, 2]: each image's own height and width.
+        image_sizes: [B, 2]: each padded image's own height and width. None for a list.
     """
     first = images if isinstance(images, Tensor) else images[0]
-    check_tensor("image_sizes", image_sizes, (len(images), 2), first)
     shapes = [images.shape[1:]] if isinstance(images, Tensor) else [image.shape for image in images]
     for shape in shapes:
         if len(shape) != 3 or not shape[0] == len(mean) == len(std) or shape[1] > size[0] or shape[2] > size[1]:
@@ -52,12 +51,14 @@ def normalize_images(
         raise ValueError(f"an image must have fewer than 2^31 values, got {len(mean)} x {size[0]} x {size[1]}")
     full = 255 if first.dtype == torch.uint8 else 1
     options = [1 / (full * s) for s in std], [-m / s for m, s in zip(mean, std)], list(size), dtype
+    starts = None
+    if image_sizes is None:
+        offsets = accumulate([image.numel() for image in images[:-1]], initial=0)
+        table = upload([*[side for shape in shapes for side in shape[1:]], *offsets], torch.int64, first.device)
+        image_sizes, starts = table[: 2 * len(images)].view(-1, 2), table[2 * len(images) :]
+    check_tensor("image_sizes", image_sizes, (len(images), 2), first)
     tensors = [images] if isinstance(images, Tensor) else images
     if not uses_triton(first) or dtype == torch.float64 or needs_gradient(*tensors):
         return reference.normalize_images(images, image_sizes, *options)
-    if isinstance(images, Tensor):
-        return _normalize(images, image_sizes.long().contiguous(), None, *options)
-    starts = accumulate([image.numel() for image in images[:-1]], initial=0)
-    table = upload([*starts, *[side for shape in shapes for side in shape[1:]]], torch.int64, first.device)
-    pixels = torch.cat([image.flatten() for image in images])
-    return _normalize(pixels, table[len(images) :].view(-1, 2), table, *options)
+    pixels = images if isinstance(images, Tensor) else torch.cat([image.flatten() for image in images])
+    return _normalize(pixels, image_sizes.long().contiguous(), starts, *options)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tridet.reference.box_coding import clip, decode
 from tridet.reference.dense_focal import by_anchor
+from tridet.reference.precision import widen
 
 
 def _score(logits: Tensor, quality: Tensor | None, rule: str, threshold: float) -> tuple[Tensor, Tensor]:
@@ -47,14 +48,14 @@ def _level_pairs(
     best = level.unflatten(1, (per_cell, classes)).amax(2)
     if best.isnan().any():
         best = level.nan_to_num(-torch.inf, torch.inf, -torch.inf).unflatten(1, (per_cell, classes)).amax(2)
-    quality = None if centerness is None else centerness.flatten(1).float().sigmoid()
-    scores, passes = _score(by_anchor(best, 1).flatten(1).float(), quality, rule, threshold)
+    quality = None if centerness is None else widen(centerness.flatten(1)).sigmoid()
+    scores, passes = _score(widen(by_anchor(best, 1).flatten(1)), quality, rule, threshold)
     image, anchor = _leaders(scores, passes, limit)
     floor = scores.new_full((len(scores),), -torch.inf)
     if len(image) >= limit:  # `limit` anchors reach this score, so no pair under it is needed
         lowest = floor.scatter_reduce(0, image, scores[image, anchor], "amin", include_self=False)
         floor = lowest.where(torch.bincount(image, minlength=len(scores)) >= limit, floor)
-    chosen = logits[image, anchor // per_cell, anchor % per_cell].float()
+    chosen = widen(logits[image, anchor // per_cell, anchor % per_cell])
     scores, passes = _score(chosen, None if quality is None else quality[image, anchor, None], rule, threshold)
     lowest = floor[image, None]
     row, label = (passes & (scores >= lowest - 1e-6 * lowest.abs().clamp(max=1))).nonzero(as_tuple=True)
@@ -97,5 +98,5 @@ def dense_candidates(
     each = (images, levels * limit)
     results = [anchors.new_zeros(*each, 4), anchors.new_full(each, torch.nan), row.new_zeros(each)]
     for result, values in zip(results, (boxes, score.where(large, torch.nan), label)):
-        result.flatten(0, 1)[row * limit + slot] = values
+        result.flatten(0, 1)[row * limit + slot] = values.to(result.dtype)
     return results

@@ -25,9 +25,9 @@ def roi_candidates(
     """Boxes, scores and labels, with `slots` for each proposal. An empty slot has a NaN score."""
     images, rows, _ = proposals.shape
     real = torch.arange(rows, device=counts.device) < counts[:, None]
-    scores = logits.float().softmax(1)[:, 1:]
+    scores = logits.to(proposals.dtype).softmax(1)[:, 1:]
     row, label = ((scores > threshold) & real.view(-1, 1)).nonzero(as_tuple=True)
-    boxes = decode(deltas.unflatten(1, (-1, 4))[row, label + 1].float(), proposals.flatten(0, 1)[row], weights)
+    boxes = decode(deltas.unflatten(1, (-1, 4))[row, label + 1], proposals.flatten(0, 1)[row], weights)
     boxes, large = clip(boxes, image_sizes[row // rows], min_size)
     row, label = row[large], label[large]
     slot = torch.arange(len(row), device=row.device) - torch.searchsorted(row, row)

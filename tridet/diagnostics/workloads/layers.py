@@ -77,4 +77,4 @@ def normalize_images(setting: Setting) -> Call:
     sizes = torch.tensor([[height, width - 5], [height - 9, width]], device=setting.device)
     listed = [pixels[0, :, :, :-5] / 255, pixels[1, :, :-9] / 255]
     options = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), (height + 7, width + 3), setting.dtype
-    return lambda: [ops.normalize_images(images, sizes, *options) for images in (pixels, listed)]
+    return lambda: [ops.normalize_images(pixels, sizes, *options), ops.normalize_images(listed, None, *options)]

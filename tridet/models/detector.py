@@ -1,0 +1,71 @@
+"""What FCOS and Faster R-CNN share: from a batch of pixels to a pyramid of features."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from tridet import layers, ops
+from tridet.models.backbones import make_backbone
+from tridet.models.config import ModelConfig
+from tridet.structures import Batch, Detections, Targets, as_targets
+
+
+class Detector(nn.Module):
+    """`model(batch)` gives the losses, and `model.predict(batch)` the detections."""
+
+    class_keys: tuple[str, ...]  # the state dict's entries whose shape depends on the number of classes
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.class_names: tuple[str, ...] | None = None
+        self.backbone = make_backbone(config)
+        layers.fuse(self.backbone)
+
+    def features(self, batch: Batch) -> tuple[list[Tensor], tuple[int, int]]:
+        """A map for each of `config.strides`, and the size that the images were padded to."""
+        if not isinstance(batch, Batch):
+            raise TypeError(
+                f"expected a tridet.Batch, got {type(batch).__name__}: use Batch.from_lists(images, targets)"
+            )
+        config, weight = self.config, next(self.backbone.parameters())
+        if batch.images.device != weight.device:
+            raise ValueError(f"the batch is on {batch.images.device} and the model on {weight.device}: use batch.to()")
+        least = 16 if config.backbone == "vgg16" else 1  # pooling rounds down, and must leave a cell
+        size = [max(least, -(-side // config.size_multiple) * config.size_multiple) for side in batch.images.shape[2:]]
+        images = ops.normalize_images(
+            batch.images, batch.image_sizes, config.image_mean, config.image_std, size, layers.compute_dtype(weight)
+        )
+        maps = self.backbone(images)
+        levels = [maps] if isinstance(maps, Tensor) else list(maps.values())
+        return levels[: len(config.strides)], (images.shape[2], images.shape[3])
+
+    def predict(self, batch: Batch) -> Detections:
+        """Detections in the batch's pixels. Runs in evaluation mode and without gradients, whatever the mode."""
+        with evaluating(self), torch.no_grad():
+            return self._detect(batch)
+
+    def _detect(self, batch: Batch) -> Detections:
+        raise NotImplementedError
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training] if model.training else []
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def targets_of(batch: Batch) -> Targets:
+    if batch.targets is None:
+        raise ValueError("the batch has no targets, which losses need; for detections call model.predict(batch)")
+    return as_targets(batch.targets, batch.images.shape[0], batch.images.device)

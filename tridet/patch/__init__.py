@@ -1,0 +1,106 @@
+"""`accelerate` and `restore`: moving a torchvision detector onto tridet's kernels and back, in place."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from typing import NamedTuple, TypeVar
+
+from torch import nn
+from torchvision.models.detection import FCOS, RetinaNet
+from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
+
+from tridet import ops
+from tridet.layers import fuse
+from tridet.layers.swap import Swapped, has_own_methods, is_foreign, swap, unswap_all
+from tridet.patch.anchors import FastAnchorGenerator
+from tridet.patch.dense import FastFCOS, FastRetinaNet
+from tridet.patch.rcnn import DETECTORS
+from tridet.patch.roi_heads import FastMultiScaleRoIAlign, FastRoIHeads
+from tridet.patch.rpn import FastRegionProposalNetwork
+from tridet.patch.transform import FastTransform
+
+__all__ = ["Report", "accelerate", "report", "restore"]
+
+Model = TypeVar("Model", bound=nn.Module)
+_FAMILIES = (FCOS, RetinaNet, GeneralizedRCNN)
+_PARTS = (FastTransform, FastAnchorGenerator, FastRegionProposalNetwork, FastRoIHeads, FastMultiScaleRoIAlign)
+_FAST = {fast.__bases__[1]: fast for fast in (*DETECTORS, FastFCOS, FastRetinaNet, *_PARTS)}
+_NAMES = ("transform", "anchor_generator", "rpn", "roi_heads", "box_roi_pool")
+
+
+class Report(NamedTuple):
+    """The parts of a model, by their paths."""
+
+    accelerated: list[str]
+    left_alone: dict[str, str]  # with the reason
+
+    def __str__(self) -> str:
+        reasons = "; ".join(f"{path}: {reason}" for path, reason in self.left_alone.items())
+        return f"Accelerated: {', '.join(self.accelerated) or 'nothing'}." + (reasons and f" Left alone: {reasons}.")
+
+
+def _detectors(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    return [(path, module) for path, module in model.named_modules(prefix="model") if isinstance(module, _FAMILIES)]
+
+
+def report(model: nn.Module) -> Report:
+    """Which parts of `model` would run on tridet if it were called now."""
+    found = Report([], {})
+    for root, detector in _detectors(model):
+        for path, module in detector.named_modules(prefix=root):
+            if module is getattr(detector, "backbone", None):
+                fused = any(isinstance(part, Swapped) for part in module.modules())
+                reason = None if fused else "it is custom" if is_foreign(module) else "none of its layers is fused"
+            elif type(module) in _FAST.values():
+                reason = module.objection()  # type: ignore[operator]
+            elif isinstance(module, ops.MultiScaleRoIAlign):
+                reason = None
+            elif isinstance(module, tuple(_FAST)) or path.rpartition(".")[2] in _NAMES:
+                untouched = type(module) in _FAST and not has_own_methods(module)
+                reason = "it has not been accelerated" if untouched else "it is custom, or has a replaced method"
+            else:
+                continue
+            if reason is None:
+                found.accelerated.append(path)
+            else:
+                found.left_alone[path] = reason
+    return found
+
+
+def accelerate(model: Model) -> Model:
+    """Move a torchvision FCOS, RetinaNet, Faster, Mask or Keypoint R-CNN onto tridet's kernels, in place.
+
+    Parameters, state-dict keys, losses and outputs stay as they are. A part that was subclassed or replaced is left
+    alone, with a warning that lists what was and was not accelerated. `model` may be a wrapper, such as DDP.
+    """
+    detectors = _detectors(model)
+    if not detectors:
+        raise ValueError(
+            f"{type(model).__name__} has nothing to accelerate: it neither is nor holds one of torchvision's FCOS, "
+            "RetinaNet, Faster R-CNN, Mask R-CNN or Keypoint R-CNN"
+        )
+    for _, detector in detectors:
+        for module in detector.modules():
+            if type(module) in _FAST:
+                swap(module, _FAST[type(module)])
+        for name in ("backbone", "head"):
+            if isinstance(part := getattr(detector, name, None), nn.Module):
+                fuse(part)
+    outcome = report(model)
+    if not outcome.accelerated:
+        restore(model)
+        raise ValueError(f"{type(model).__name__} has nothing to accelerate. {outcome}")
+    logging.getLogger("tridet").info("%s", outcome)
+    if outcome.left_alone:
+        warnings.warn(f"tridet.accelerate: {outcome}", stacklevel=2)
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undo `accelerate`, in place."""
+    for _, detector in _detectors(model):
+        unswap_all(detector)
+    return model

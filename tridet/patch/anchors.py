@@ -1,0 +1,50 @@
+"""`AnchorGenerator`, in float32 whatever the features' dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.image_list import ImageList
+
+from tridet import ops
+from tridet.detection.rpn import torchvision_steps
+from tridet.layers.swap import Swapped
+from tridet.ops.anchor_grid import CellAnchors
+from tridet.patch.parts import objection_to
+
+
+class FastAnchorGenerator(Swapped, AnchorGenerator):
+    def objection(self) -> str | None:
+        unequal = len({len(level) for level in self.cell_anchors}) > 1
+        return "its levels have different numbers of anchors" if unequal else objection_to(self)
+
+    def cells(self) -> list[CellAnchors]:
+        """`cell_anchors` on the host. They are read again only if that list is replaced."""
+        source, cells = getattr(self, "_cells", (None, []))
+        if source is not self.cell_anchors:
+            cells = [tuple(map(tuple, level.tolist())) for level in self.cell_anchors]
+            for index, (stored, *shapes) in enumerate(zip(self.cell_anchors, self.sizes, self.aspect_ratios)):
+                exact = ops.cell_anchors(*shapes)
+                if torch.equal(torch.tensor(exact).to(stored), stored):  # a call under autocast may have rounded them
+                    cells[index] = exact
+            self._cells = self.cell_anchors, cells
+        return cells
+
+    def shared(self, images: ImageList, features: Sequence[Tensor]) -> Tensor:
+        """The [A, 4] anchors that all images have."""
+        shapes = [level.shape[2:] for level in features]
+        steps = torchvision_steps(shapes, images.tensors.shape[2:])
+        anchors = ops.anchor_grid(self.cells(), shapes, steps, features[0].device)
+        return anchors.double() if features[0].dtype == torch.float64 else anchors
+
+    def forward(self, image_list: ImageList, feature_maps: list[Tensor]) -> list[Tensor]:
+        if self.objection():
+            return super().forward(image_list, feature_maps)
+        return list(self.shared(image_list, feature_maps).repeat(len(image_list.image_sizes), 1, 1).unbind())
+
+    def unswap(self) -> None:
+        vars(self).pop("_cells", None)
+        super().unswap()

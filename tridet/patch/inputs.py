@@ -1,0 +1,84 @@
+"""What every accelerated detector does first: transform, pad and check its inputs, and run its backbone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision.models.detection.image_list import ImageList
+
+from tridet.layers import compute_dtype
+from tridet.layers.swap import is_foreign
+from tridet.patch.transform import Dicts, FastTransform
+from tridet.reference.fcos_assign import real_rows
+from tridet.structures import Targets, as_targets, upload
+
+
+class Inputs:
+    """Transformed images and targets, in torchvision's form and padded.
+
+    The targets' values are checked on the device. The first `read` fetches the verdict, so a step needs one sync.
+    """
+
+    def __init__(self, image_sizes: Sequence[Sequence[int]], targets: Dicts | None, device: torch.device) -> None:
+        self.image_shapes, self.sizes = image_sizes, upload(image_sizes, torch.int64, device)
+        self.targets = targets
+        self._padded = None if targets is None else as_targets(targets, len(image_sizes), device)
+        self._faults: Tensor | None = None
+
+    @property
+    def padded(self) -> Targets:
+        if self._padded is None:
+            raise ValueError("targets should not be None")
+        return self._padded
+
+    def check(self, lowest: int | None, classes: int | None) -> None:
+        """Look for boxes without area, and for labels under `lowest` or from `classes` on."""
+        boxes, labels, _ = self.padded
+        self._limits = lowest, classes
+        sound = (boxes[..., 2:] > boxes[..., :2]).all(2)
+        if classes is not None:
+            sound &= labels == labels.clamp(lowest, classes - 1)
+        self._faults = real_rows(self.padded) > sound
+
+    def read(self, *counts: Tensor) -> list[list[int]]:
+        """[B] tensors as lists. Raises if the check found a fault."""
+        faults, self._faults = self._faults, None
+        rows = [*counts] if faults is None else [*counts, faults.sum(1)]
+        values = torch.stack(rows).tolist() if rows else []
+        if faults is not None and any(values.pop()):
+            image, row = faults.nonzero()[0].tolist()
+            box, label = self.padded.boxes[image, row].tolist(), int(self.padded.labels[image, row])
+            if not (box[2] > box[0] and box[3] > box[1]):  # torchvision's own error, which scripts may catch
+                raise AssertionError(
+                    "All bounding boxes should have positive height and width. "
+                    f"Found invalid box {box} for target at index {image}."
+                )
+            raise ValueError(f"the target at index {image} has label {label}, and the model {self._limits[1]} classes")
+        return values
+
+
+def prepare(model: Any, images: Sequence[Tensor], targets: Dicts | None) -> tuple[ImageList, Inputs]:
+    if model.training:
+        torch._assert(targets is not None, "targets should not be none when in training mode")
+        for target in targets or ():
+            boxes = target["boxes"]
+            torch._assert(isinstance(boxes, Tensor), f"Expected target boxes to be of type Tensor, got {type(boxes)}.")
+            fits = boxes.dim() == 2 and boxes.shape[1] == 4
+            torch._assert(fits, f"Expected target boxes to be a tensor of shape [N, 4], got {boxes.shape}.")
+    if type(model.transform) is FastTransform and len(images) and not is_foreign(model.backbone):
+        batch, targets = model.transform(images, targets, dtype=compute_dtype(images[0]))
+    else:
+        batch, targets = model.transform(images, targets)
+    return batch, Inputs(batch.image_sizes, targets if model.training else None, batch.tensors.device)
+
+
+def run_backbone(backbone: nn.Module, batch: ImageList, *consumers: nn.Module) -> dict[str, Tensor]:
+    """The maps by name. Someone else's module may `view` them in a way that only NCHW allows."""
+    features = backbone(batch.tensors)
+    features = {"0": features} if isinstance(features, Tensor) else features
+    if any(map(is_foreign, consumers)):
+        return type(features)((name, level.contiguous()) for name, level in features.items())
+    return features

@@ -1,0 +1,60 @@
+"""The two-stage detectors. Proposals stay padded from the RPN to the RoI heads, unless a part must see lists."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torchvision.models.detection import FasterRCNN, KeypointRCNN, MaskRCNN
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
+from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
+
+from tridet.layers.swap import Swapped
+from tridet.patch.inputs import prepare, run_backbone
+from tridet.patch.parts import is_ready, objection_to, was_patched
+from tridet.patch.roi_heads import FastRoIHeads
+from tridet.patch.rpn import FastRegionProposalNetwork
+from tridet.patch.transform import Dicts
+
+
+def _objection(model: Any) -> str | None:
+    return "one of its methods was replaced" if was_patched(GeneralizedRCNN) else objection_to(model)
+
+
+def _forward(model: Any, images: list[Tensor], targets: Dicts | None = None) -> dict[str, Tensor] | Dicts:
+    rpn, heads = model.rpn, model.roi_heads
+    ready = is_ready(rpn, FastRegionProposalNetwork) and is_ready(heads, FastRoIHeads)
+    if not (ready and model.training == rpn.training == heads.training) or model.objection():
+        return GeneralizedRCNN.forward(model, images, targets)
+    batch, inputs = prepare(model, images, targets)
+    if model.training:
+        predictor = heads.box_predictor
+        known = type(predictor) is FastRCNNPredictor and getattr(predictor.cls_score, "out_features", None)
+        inputs.check(None, known or None)
+        if heads.takes_padding():  # otherwise the heads read the device, and the check with it
+            inputs.read()
+    features = run_backbone(model.backbone, batch, rpn.head, heads.box_roi_pool)
+    proposals, proposal_losses = rpn.run(batch, features, inputs)
+    detections, losses = heads.run(features, proposals, inputs)
+    if model.training:
+        return losses | proposal_losses
+    return model.transform.postprocess(detections, batch.image_sizes, [image.shape[-2:] for image in images])
+
+
+class FastGeneralizedRCNN(Swapped, GeneralizedRCNN):
+    forward, objection = _forward, _objection
+
+
+class FastFasterRCNN(Swapped, FasterRCNN):
+    forward, objection = _forward, _objection
+
+
+class FastMaskRCNN(Swapped, MaskRCNN):
+    forward, objection = _forward, _objection
+
+
+class FastKeypointRCNN(Swapped, KeypointRCNN):
+    forward, objection = _forward, _objection
+
+
+DETECTORS = (FastGeneralizedRCNN, FastFasterRCNN, FastMaskRCNN, FastKeypointRCNN)

@@ -1,0 +1,122 @@
+"""`RoIHeads` and its pooling. Masks and keypoints keep torchvision's losses, on tridet's samples and pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torchvision.ops
+from torch import Tensor, nn
+from torchvision.models.detection import roi_heads as home
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+
+from tridet import ops
+from tridet.detection import stock
+from tridet.detection.roi_head import box_detections, sample_proposals
+from tridet.layers.swap import Swapped, can_bypass
+from tridet.ops.multiscale_roi_module import pool_named_maps
+from tridet.patch.inputs import Inputs
+from tridet.patch.parts import is_ready, objection_to
+from tridet.patch.rpn import SAMPLING_PARTS, unpadded
+from tridet.patch.transform import Dicts, Sizes
+from tridet.reference.precision import widen
+from tridet.structures import Detections, pad_rows, upload
+
+Maps = dict[str, Tensor]
+
+
+class FastMultiScaleRoIAlign(Swapped, torchvision.ops.MultiScaleRoIAlign):
+    def objection(self) -> str | None:
+        return objection_to(self)
+
+    def forward(self, x: Maps, boxes: list[Tensor], image_shapes: Sizes) -> Tensor:
+        return pool_named_maps(self, x, boxes, image_shapes)
+
+
+def pad_proposals(proposals: Sequence[Tensor]) -> Detections:
+    counts = [len(own) for own in proposals]
+    boxes = widen(pad_rows(proposals, max(1, *counts)).detach())
+    return Detections(boxes, boxes[..., 0], boxes[..., 0], upload(counts, torch.int64, boxes.device))
+
+
+class FastRoIHeads(Swapped, home.RoIHeads):
+    def objection(self) -> str | None:
+        if self.proposal_matcher.__dict__.get("allow_low_quality_matches"):
+            return "its proposal_matcher allows low-quality matches"
+        return objection_to(self, SAMPLING_PARTS, home, "fastrcnn_loss")
+
+    def forward(
+        self, features: Maps, proposals: list[Tensor], image_shapes: Sizes, targets: Dicts | None = None
+    ) -> tuple[Dicts, Maps]:
+        if self.objection():
+            return super().forward(features, proposals, image_shapes, targets)
+        inputs = Inputs(image_shapes, targets if self.training else None, proposals[0].device)
+        return self.run(features, pad_proposals(proposals), inputs)
+
+    def takes_padding(self) -> bool:
+        """Whether rows of padding would go unseen. Batch norm, a hook or someone else's module would see them."""
+        head, predictor = self.box_head, self.box_predictor
+        return (
+            is_ready(self.box_roi_pool, FastMultiScaleRoIAlign)
+            and can_bypass(head, TwoMLPHead)
+            and can_bypass(predictor, FastRCNNPredictor)
+            and all(can_bypass(layer, nn.Linear) for layer in (*head.children(), *predictor.children()))
+            and not (self.training and (self.has_mask() or self.has_keypoint()))
+        )
+
+    def run(self, features: Maps, proposals: Detections, inputs: Inputs) -> tuple[Dicts, Maps]:
+        """`forward`, for padded proposals."""
+        config = stock.roi_config(self)
+        if not self.training:
+            outputs = self._predict(features, proposals.boxes, proposals.counts, inputs)
+            found = box_detections(*outputs, proposals, inputs.sizes, config, first_label=1).to_list()
+            results = [{key: own[key] for key in ("boxes", "labels", "scores")} for own in found]
+            return self._add_instances(features, results, inputs), {}
+        self.check_targets(inputs.targets)
+        samples = sample_proposals(proposals, inputs.padded, config, first_label=1)
+        if self.takes_padding():
+            return [], ops.roi_loss(*self._predict(features, samples.boxes, samples.counts, inputs), samples)
+        counts, positives = inputs.read(samples.counts, samples.positives)
+        losses = ops.roi_loss(*self._predict(features, samples.boxes, counts, inputs), samples)
+        objects = unpadded(samples.boxes, positives), unpadded(samples.matches, positives)
+        return [], losses | self._instance_losses(features, *objects, inputs)
+
+    def _predict(
+        self, features: Maps, boxes: Tensor, counts: Tensor | list[int], inputs: Inputs
+    ) -> tuple[Tensor, Tensor]:
+        """Class logits and deltas, with a row for each of the [B, R, 4] boxes."""
+        if isinstance(counts, Tensor) and self.takes_padding() and (self.training or not counts.is_cpu):
+            pooled = pool_named_maps(self.box_roi_pool, features, boxes, inputs.image_shapes, counts=counts)
+            return self.box_predictor(self.box_head(pooled))
+        lengths = counts.tolist() if isinstance(counts, Tensor) else counts
+        pooled = self.box_roi_pool(features, unpadded(boxes, lengths), inputs.image_shapes)
+        outputs = self.box_predictor(self.box_head(pooled))
+        logits, deltas = (pad_rows(rows.split(lengths), boxes.shape[1]).flatten(0, 1) for rows in outputs)
+        return logits, deltas
+
+    def _branch(self, name: str, features: Maps, boxes: list[Tensor], inputs: Inputs) -> Tensor:
+        pool, head, predictor = (getattr(self, f"{name}_{part}") for part in ("roi_pool", "head", "predictor"))
+        return predictor(head(pool(features, boxes, inputs.image_shapes)))
+
+    def _instance_losses(self, features: Maps, boxes: list[Tensor], matches: list[Tensor], inputs: Inputs) -> Maps:
+        losses, targets = {}, inputs.targets or []
+        if self.has_mask():
+            masks, labels = ([target[key] for target in targets] for key in ("masks", "labels"))
+            logits = self._branch("mask", features, boxes, inputs)
+            losses["loss_mask"] = home.maskrcnn_loss(logits, boxes, masks, labels, matches)
+        if self.has_keypoint():
+            logits, keypoints = self._branch("keypoint", features, boxes, inputs), [t["keypoints"] for t in targets]
+            losses["loss_keypoint"] = home.keypointrcnn_loss(logits, boxes, keypoints, matches)
+        return losses
+
+    def _add_instances(self, features: Maps, results: Dicts, inputs: Inputs) -> Dicts:
+        boxes, labels = ([result[key] for result in results] for key in ("boxes", "labels"))
+        if self.has_mask():
+            masks = home.maskrcnn_inference(self._branch("mask", features, boxes, inputs), labels)
+            for result, own in zip(results, masks):
+                result["masks"] = own
+        if self.has_keypoint():
+            found = home.keypointrcnn_inference(widen(self._branch("keypoint", features, boxes, inputs)), boxes)
+            for result, keypoints, scores in zip(results, *found):
+                result["keypoints"], result["keypoints_scores"] = keypoints, scores
+        return results

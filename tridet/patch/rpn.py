@@ -1,0 +1,58 @@
+"""`RegionProposalNetwork`."""
+
+from __future__ import annotations
+
+from torch import Tensor
+from torchvision.models.detection import _utils
+from torchvision.models.detection.image_list import ImageList
+from torchvision.models.detection.rpn import RegionProposalNetwork
+
+from tridet.detection import stock
+from tridet.detection.rpn import rpn_losses, rpn_proposals
+from tridet.layers.rpn_head import RPNOutputs
+from tridet.layers.swap import Swapped
+from tridet.patch.anchors import FastAnchorGenerator
+from tridet.patch.inputs import Inputs
+from tridet.patch.parts import objection_to
+from tridet.patch.transform import Dicts
+from tridet.structures import Detections
+
+SAMPLING_PARTS = {
+    "box_coder": _utils.BoxCoder,
+    "proposal_matcher": _utils.Matcher,
+    "fg_bg_sampler": _utils.BalancedPositiveNegativeSampler,
+}
+
+
+def unpadded(boxes: Tensor, counts: list[int]) -> list[Tensor]:
+    return [own[:count] for own, count in zip(boxes, counts)]
+
+
+class FastRegionProposalNetwork(Swapped, RegionProposalNetwork):
+    def objection(self) -> str | None:
+        reason = objection_to(self, {**SAMPLING_PARTS, "anchor_generator": FastAnchorGenerator})
+        if getattr(self.box_similarity, "__name__", None) != "box_iou":
+            return "its box_similarity is custom"
+        return reason or self.anchor_generator.objection()
+
+    def forward(
+        self, images: ImageList, features: dict[str, Tensor], targets: Dicts | None = None
+    ) -> tuple[list[Tensor], dict[str, Tensor]]:
+        if self.objection():
+            return super().forward(images, features, targets)
+        objects = None  # the RPN needs no labels, so its targets may have none
+        if self.training and targets is not None:
+            objects = [{"boxes": t["boxes"], "labels": t["boxes"].new_zeros(len(t["boxes"])).long()} for t in targets]
+        proposals, losses = self.run(images, features, Inputs(images.image_sizes, objects, images.tensors.device))
+        return unpadded(proposals.boxes, proposals.counts.tolist()), losses
+
+    def run(
+        self, images: ImageList, features: dict[str, Tensor], inputs: Inputs
+    ) -> tuple[Detections, dict[str, Tensor]]:
+        """`forward`, with padded proposals."""
+        levels, config, losses = list(features.values()), stock.rpn_config(self), {}
+        outputs, anchors = RPNOutputs(self.head, levels, config.samples), self.anchor_generator.shared(images, levels)
+        if self.training:
+            per_cell = len(self.anchor_generator.cells()[0])
+            losses = rpn_losses(outputs.at, anchors, per_cell, inputs.padded, inputs.sizes, config)
+        return rpn_proposals(*outputs.everywhere(), anchors, inputs.sizes, config, self.training), losses
