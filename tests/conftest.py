@@ -27,3 +27,10 @@ def backend(request):
         request.getfixturevalue("kernels")
     with tridet.backend(request.param):
         yield request.param
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

@@ -150,8 +150,9 @@ def greedy_nms(
     dead, step = (order.new_zeros(scores.shape, dtype=torch.int32), CHUNK.value) if chunked else (None, max(1, length))
     for first in range(0, max(1, length), step):
         end, spans = min(first + step, length), cdiv(min(first, limit), SPAN.value)
-        nms_screen_kernel[images * spans, cdiv(end - first, TILE.value)](
-            inputs, kept, dead, threshold, length, limit, first, spans, SCORED=scored
-        )
+        if spans:
+            nms_screen_kernel[images * spans, cdiv(end - first, TILE.value)](
+                inputs, kept, dead, threshold, length, limit, first, spans, SCORED=scored
+            )
         nms_sweep_kernel[(images,)](inputs, kept, dead, threshold, length, limit, first, end, SCORED=scored)
     return list(kept)

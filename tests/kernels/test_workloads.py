@@ -8,8 +8,8 @@ import re
 import pytest
 import torch
 
-from tests.support.compiling import SHARED_KIB, compile_all, recording
-from tridet.diagnostics.workload import all_workloads
+from tests.support.compiling import SHARED_KIB, compiler, recording
+from tridet.diagnostics.workload import Setting, all_workloads
 
 pytest.importorskip("triton")
 import tridet_kernels
@@ -47,6 +47,12 @@ def test_new_sizes_do_not_recompile(workload, device):
     assert launches_of(workload, other) == launches_of(workload, setting)
 
 
+@pytest.fixture(scope="module")
+def compile_launch():
+    with compiler() as function:
+        yield function
+
+
 def fault_of(compiled, target):
     if isinstance(compiled, str):
         return compiled
@@ -59,7 +65,7 @@ def fault_of(compiled, target):
 
 @pytest.mark.cross_compile
 @each_workload
-def test_compiles_for_every_gpu(workload, device):
+def test_compiles_for_every_gpu(workload, device, compile_launch):
     """Every dtype, layout and config for sm_90; elsewhere the default config in float32 and float16."""
     jobs = set()
     for setting in workload.settings(device):
@@ -70,8 +76,8 @@ def test_compiles_for_every_gpu(workload, device):
     assert jobs
     faults = [
         f"{launch.name} on {target}, config {config}: {fault}\n    {launch.arguments[0]}, {dict(launch.constants)}"
-        for (launch, target, config), compiled in zip(jobs, compile_all(list(jobs)))
-        if (fault := fault_of(compiled, target))
+        for launch, target, config in jobs
+        if (fault := fault_of(compile_launch(launch, target, config), target))
     ]
     assert not faults, "\n".join(sorted(faults))
 
@@ -87,6 +93,17 @@ def test_every_kernel_has_a_workload(device):
         for launch in launches_of(workload, setting)
     }
     assert launched == set(KERNELS)
+
+
+@pytest.mark.cross_compile
+@pytest.mark.parametrize("name", ["multiscale_roi_align", "fcos_loss", "epilogue", "group_norm"])
+def test_large_maps_move_16_bytes_at_a_time(name, device, compile_launch):
+    [workload] = [entry for entry in all_workloads() if entry.name == name]
+    for launch in launches_of(workload, Setting(device, torch.bfloat16, channels_last=True)):
+        if launch.name not in ("list_rois_kernel", "fcos_positives_kernel", "group_norm_totals_kernel"):
+            ptx = compile_launch(launch, "sm_90", 0).ptx
+            assert re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", ptx), launch.name
+            assert "st.global.v4.b32" in ptx or name != "multiscale_roi_align" or "backward" not in launch.name
 
 
 @pytest.mark.gpu

@@ -1,6 +1,6 @@
 """Records kernel launches, and compiles them for GPUs that are not present.
 
-Interpreting leaves `triton.language` patched, so the compiling happens in another process: this file, as a script.
+Interpreting leaves `triton.language` patched, so the compiling happens in another process.
 """
 
 import importlib
@@ -79,17 +79,19 @@ def recording():
         yield launches
 
 
-def compile_all(jobs):
-    """Compile (launch, target, config index) jobs. Gives a `Compiled` for each, or the compiler's message."""
+@contextmanager
+def compiler():
+    """Yield a function from a launch, a target and a config's index to a `Compiled`, or to the compiler's message."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    with tempfile.TemporaryDirectory() as folder:
-        path = os.path.join(folder, "jobs")
-        with open(path, "wb") as file:
-            pickle.dump(jobs, file)
-        script = "import sys; from tests.support.compiling import serve; serve(sys.argv[1])"
-        subprocess.run([sys.executable, "-c", script, path], env=environment, check=True)
-        with open(path, "rb") as file:
-            return pickle.load(file)
+    command = [sys.executable, "-c", "from tests.support.compiling import serve; serve()"]
+    with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+
+        def compile_launch(*job):
+            pickle.dump(job, server.stdin)
+            server.stdin.flush()
+            return pickle.load(server.stdout)
+
+        yield compile_launch
 
 
 class _AbsentGPU:
@@ -128,14 +130,13 @@ def _compile(launch, target, config):
     return Compiled(compiled.metadata.shared, int(re.search(r"STACK:(\d+)", usage)[1]), compiled.asm["ptx"])
 
 
-def serve(path):
-    with open(path, "rb") as file:
-        jobs = pickle.load(file)
-    results = []
-    for job in jobs:
-        try:
-            results.append(_compile(*job))
-        except Exception as error:
-            results.append(f"{str(error)[-600:]}\n{str(error.__cause__ or '')[-600:]}")
-    with open(path, "wb") as file:
-        pickle.dump(results, file)
+def serve():
+    with open(os.dup(1), "wb") as replies:
+        os.dup2(2, 1)  # the compilers print
+        while sys.stdin.buffer.peek(1):
+            try:
+                result = _compile(*pickle.load(sys.stdin.buffer))
+            except Exception as error:
+                result = f"{str(error)[-600:]}\n{str(error.__cause__ or '')[-600:]}"
+            pickle.dump(result, replies)
+            replies.flush()

@@ -1,0 +1,100 @@
+"""Post-processing and the two stages' logic against torchvision's, from the same head outputs, and what they cost."""
+
+import dataclasses
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bench import postprocess, two_stage
+from tests.support.compare import assert_near, assert_same_detections
+from tests.support.cost import measure
+from tridet import Detections, ops
+from tridet.detection.dense import fcos_detections
+from tridet.detection.roi_head import RoIConfig, box_detections
+from tridet.detection.rpn import RPNConfig, rpn_proposals
+from tridet.diagnostics.workload import Setting
+
+SEEDS = st.integers(0, 999)
+
+
+def small(device, seed=0, images=2, channels_last=False):
+    return Setting(device, torch.float32, channels_last, images, (64, 96), 3, torch.Generator().manual_seed(seed))
+
+
+@pytest.mark.parametrize("stage", [postprocess.fcos, postprocess.retinanet, postprocess.roi_head])
+@settings(max_examples=4)
+@given(seed=SEEDS, classes=st.sampled_from([2, 40]), channels_last=st.booleans())
+def test_detections_equal_torchvisions(stage, backend, device, seed, classes, channels_last):
+    ours, theirs = stage(small(device, seed, 2, channels_last), classes, candidates=25, level=-2)
+    assert_same_detections(ours().to_list(), theirs(), 1e-5)
+
+
+@pytest.mark.parametrize("stage", [two_stage.rpn, two_stage.roi_training])
+@settings(max_examples=3)
+@given(seed=SEEDS, channels_last=st.booleans())
+def test_losses_and_proposals_equal_torchvisions(stage, backend, device, seed, channels_last):
+    """Every candidate is sampled, so that chance plays no part."""
+    ours, theirs = stage(dataclasses.replace(small(device, seed, 2, channels_last), image_size=(20, 28)), 30, 400)
+    (losses, gradients, proposals), expected = ours(), theirs()
+    torch.testing.assert_close(losses, expected[0])
+    for actual, wanted in zip(gradients, expected[1], strict=True):
+        assert_near(actual, wanted)
+    for found, wanted in zip(proposals.to_list() if proposals else (), expected[2] or (), strict=True):
+        assert_near(found["boxes"], wanted)
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("images", [1, 3])
+def test_launches_and_syncs(images, device):
+    s = small(device, images=images)
+    for call, most in [
+        (postprocess.fcos(s, 80)[0], 30),
+        (postprocess.roi_head(s, 80, candidates=40)[0], 30),
+        (two_stage.roi_training(s, proposals=40)[0], 30),
+    ]:
+        cost = measure(call)
+        assert (cost.launches <= most, cost.syncs) == (True, 0), cost
+
+
+def test_rpn_launches_with_2000_proposals_a_level(kernels, device):
+    cost = measure(two_stage.rpn(Setting(device, images=1, image_size=(96, 112)))[0])
+    assert (cost.launches <= 60, cost.syncs) == (True, 0), cost
+
+
+def fcos_on(logits, centerness, config):
+    distances = torch.full_like(logits[:, :1], 2).expand(-1, 4, -1, -1)
+    sizes = torch.tensor([[100, 100]], device=logits.device)
+    return fcos_detections([logits], [distances], centerness and [centerness[0]], sizes, [8], config).to_list()[0]
+
+
+def test_equal_scores_go_to_the_lowest_index(backend, device):
+    found = fcos_on(torch.zeros(1, 2, 3, 4, device=device), None, ops.FCOSConfig(candidates_per_level=5))
+    assert found["labels"].tolist() == [0, 1, 0, 1, 0]
+    assert found["boxes"][:, 0].tolist() == [2, 2, 10, 10, 18]
+
+
+@pytest.mark.parametrize(("preset", "scores"), [("paper", [0.0294]), ("improved", [0.1715]), ("torchvision", [])])
+def test_each_presets_score(preset, scores, backend, device):
+    logits, quality = (torch.tensor(p, device=device).logit().view(1, -1, 1, 1) for p in ([0.06, 0.04], [0.49]))
+    assert fcos_on(logits, [quality], ops.FCOSConfig.preset(preset))["scores"].tolist() == pytest.approx(
+        scores, abs=1e-4
+    )
+
+
+def test_a_nan_logit_costs_no_other_its_place(backend, device):
+    logits = torch.tensor([[torch.nan, 1, 0], [3, torch.nan, 2]], device=device).view(1, 2, 1, 3)
+    found = fcos_on(logits, None, ops.FCOSConfig(candidates_per_level=2))
+    assert found["scores"].logit().tolist() == pytest.approx([3, 2], abs=1e-5)
+
+
+def test_zero_deltas_in_bfloat16_leave_a_box_unchanged(backend, device):
+    box, sizes = torch.tensor([[1101.0, 0, 1107, 6]], device=device), torch.tensor([[50, 1200]], device=device)
+    zeros, one = box.new_zeros(1, 8, dtype=torch.bfloat16), sizes.new_ones(1)
+    head = [zeros[:, :1, None, None]], [zeros[:, :4, None, None]]
+    assert torch.equal(rpn_proposals(*head, box, sizes, RPNConfig(), False).boxes[0], box)
+    found = box_detections(zeros[:, :2], zeros, Detections(box[None], one, one, one), sizes, RoIConfig())
+    assert torch.equal(found.to_list()[0]["boxes"], box)
+    assert (found.labels[0, 1:] == -1).all()
+    assert not found.boxes[0, 1:].any()
