@@ -1,8 +1,56 @@
 """Fused Triton kernels for FCOS and Faster R-CNN."""
 
-from tridet import ops
-from tridet.ops.backend import backend
-from tridet.structures import Batch, Detections, Targets
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from tridet.version import __version__
 
-__all__ = ["Batch", "Detections", "Targets", "__version__", "backend", "ops"]
+__all__ = [
+    "Batch",
+    "Detections",
+    "Targets",
+    "__version__",
+    "accelerate",
+    "backend",
+    "detect",
+    "load",
+    "models",
+    "ops",
+    "restore",
+    "save",
+    "train",
+]
+
+# Each name is imported at its first use, so the ops do not pay for the trainer, nor `tridet --help` for PyTorch.
+_PACKAGES = ("data", "evaluation", "models", "ops", "patch", "training")
+_HOMES = {
+    "Batch": "structures",
+    "Detections": "structures",
+    "Targets": "structures",
+    "accelerate": "patch",
+    "restore": "patch",
+    "backend": "ops.backend",
+    "detect": "training",
+    "load": "training",
+    "save": "training",
+    "train": "training",
+}
+
+if TYPE_CHECKING:
+    from tridet import models, ops
+    from tridet.ops.backend import backend
+    from tridet.patch import accelerate, restore
+    from tridet.structures import Batch, Detections, Targets
+    from tridet.training import detect, load, save, train
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in _PACKAGES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -140,6 +140,16 @@ def as_targets(targets: TargetsLike, images: int | None = None, device: torch.de
     return Targets(boxes.detach().contiguous(), labels.long().contiguous(), counts.long().contiguous())
 
 
+def real_rows(targets: Targets) -> Tensor:
+    """[B, N]: which rows are not padding."""
+    return torch.arange(targets.labels.shape[1], device=targets.counts.device) < targets.counts[:, None]
+
+
+def unknown_label(targets: Targets, classes: int) -> Tensor:
+    """Whether any box has a label without a class."""
+    return (real_rows(targets) & ((targets.labels < 0) | (targets.labels >= classes))).any()
+
+
 def _checked_target(index: int, target: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
     for key in ("boxes", "labels"):
         if not isinstance(target, Mapping) or not isinstance(target.get(key), Tensor):

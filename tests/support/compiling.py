@@ -94,7 +94,7 @@ def compiler():
         yield compile_launch
 
 
-class _AbsentGPU:
+class AbsentGPU:
     """The little of a driver that Triton needs in order to compile."""
 
     def __init__(self, name):
@@ -116,7 +116,7 @@ class _AbsentGPU:
 def _compile(launch, target, config):
     import triton
 
-    triton.runtime.driver.set_active(_AbsentGPU(target))
+    triton.runtime.driver.set_active(AbsentGPU(target))
     kernel = getattr(importlib.import_module(launch.module), launch.name)
     keywords = dict(launch.constants) | kernel.configs[config].all_kwargs() | kernel.options
     compiled = kernel.fn.run(*_map(_rebuild, launch.arguments), grid=(1,), warmup=True, **keywords)

@@ -11,6 +11,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache, cached_property, lru_cache
 from itertools import takewhile
 
@@ -23,7 +24,11 @@ SPLIT_ALIASES = {
     **dict.fromkeys(("test", "testing"), "test"),
     "trainval": "trainval",
 }
-_IMAGE_FOLDER = re.compile(r"image|img|jpe?g|png|photo|pic|frame|^data$", re.IGNORECASE)
+_IMAGE_FOLDER = re.compile(
+    r"(jpe?g|png|raw|all|train|val|valid|test)?[ _-]?(images?|imgs?|jpe?gs?|pngs?|photos?|pics?|pictures?|frames?|data)"
+    r"[ _-]?(train|val|valid|test)?\d*",
+    re.IGNORECASE,
+)
 _CLUTTER = frozenset({"__MACOSX", "__pycache__", "lost+found", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
 _LABEL_FOLDER = re.compile(r"label|annotation|xml|json|yolo|voc|coco", re.IGNORECASE)
 
@@ -122,7 +127,8 @@ class Folder:
                 if os.path.isfile(path := os.path.join(base, name)):
                     return os.path.normpath(path)
         key = _key(without_image_suffix(name.rpartition("/")[2]))
-        candidates = [path for path in self._images.get(key, ()) if not self._in_other_splits(path, label_folder)]
+        claimed = SPLIT_ALIASES.get(os.path.basename(os.path.dirname(name)).lower()) or self.split_of(label_folder)
+        candidates = [path for path in self._images.get(key, ()) if not self._in_another_split(path, claimed)]
         if candidates:
             return candidates[0] if len(candidates) == 1 else self._nearest(candidates, name, label_file, split)
         beside = os.path.join(label_folder, name)  # with a suffix that is not a known image's
@@ -145,9 +151,8 @@ class Folder:
             index[_key(stem(path))].append(path)
         return index
 
-    def _in_other_splits(self, image: str, label_folder: str) -> bool:
-        splits = {self.split_of(os.path.dirname(image)), self.split_of(label_folder)}
-        return len(splits - {None, "trainval"}) == 2
+    def _in_another_split(self, image: str, split: str | None) -> bool:
+        return len({self.split_of(os.path.dirname(image)), split} - {None, "trainval"}) == 2
 
     def _nearest(self, candidates: list[str], name: str, label_file: str, split: str | None) -> str:
         written, label_parts = name.split("/"), label_file.split(os.sep)[:-1]
@@ -182,13 +187,14 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
 
 def _likely_images(folder: str) -> list[str]:
     """The images in `folder` itself, and below those of its folders that are named for images or for a split."""
-    if not os.access(folder, os.R_OK):
-        return []
-    images = images_below(folder, recurse=False)
-    for entry in _entries(folder):
-        named = _IMAGE_FOLDER.search(entry.name) or entry.name.lower().rstrip("0123456789_-") in SPLIT_ALIASES
-        if named and entry.is_dir() and os.access(entry.path, os.R_OK):
-            images += images_below(entry.path)
+    images = []
+    with suppress(DataError):  # the user did not name these folders, and may not be allowed to read them
+        images += images_below(folder, recurse=False)
+        for entry in _entries(folder):
+            named = _IMAGE_FOLDER.fullmatch(entry.name) or entry.name.lower().rstrip("0123456789_-") in SPLIT_ALIASES
+            if named and entry.is_dir():
+                with suppress(DataError):
+                    images += images_below(entry.path)
     return images
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -17,6 +18,7 @@ IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".webp", ".avif", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
 )
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")  # none of which starts another program
+_ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
 # By EXIF orientation. From 5 on, height and width trade places.
 _TO_UPRIGHT = {
@@ -52,6 +54,18 @@ def read_header(path: StrPath) -> Header:
     """An image's size and orientation, without decoding it."""
     with _opened(path) as image:
         return _header(image)
+
+
+def checked_header(path: StrPath) -> Header:
+    """The header of an image that was not cut short. It is decoded only if it lacks its format's usual ending."""
+    with _opened(path) as image:
+        header, ending = _header(image), _ENDINGS.get(image.format or "", b"")
+        with open(path, "rb") as file:
+            file.seek(-len(ending), os.SEEK_END)
+            if file.read() != ending:
+                image.draft("RGB", (1, 1))
+                image.load()
+        return header
 
 
 def read_image(path: StrPath) -> Tensor:

@@ -12,7 +12,7 @@ from torch.utils import data
 
 from tridet.data.batches import LoadedBatch, PixelJob, assemble
 from tridet.data.errors import DataError
-from tridet.data.images import read_header
+from tridet.data.images import checked_header
 from tridet.data.sampling import BatchPlan, TrainSchedule, evaluation_plans, resized
 from tridet.data.split import Split
 
@@ -89,7 +89,7 @@ class EvalLoader:
 
 
 def check_images(split: Split) -> None:
-    """Raise unless every image is there, is an image, and has the size that its labels state. Reads headers only."""
+    """Raise unless every image is there, is whole, and has the size that its labels state."""
     if len(split) == 0:
         raise DataError(f"the {split.name} split has no images")
     missing = [split.files[index] for index in range(len(split)) if not os.path.isfile(split.files[index])]
@@ -97,7 +97,7 @@ def check_images(split: Split) -> None:
         raise DataError(f"the image {missing[0]} is missing ({len(missing)} of the {len(split)} in {split.name} are)")
     for index, (height, width) in enumerate(split.sizes.tolist()):
         file = split.files[index]
-        header = read_header(file)
+        header = checked_header(file)
         if (height, width) == header.upright:
             continue
         sizes = f"{file} is {header.upright[1]}x{header.upright[0]} pixels, but its labels say {width}x{height}"

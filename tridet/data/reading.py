@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from tridet.data.dataset import Dataset
@@ -22,6 +24,19 @@ _READERS = (("yolo", read_yolo_manifest), ("coco", read_coco), ("voc", read_voc)
 _LABEL_SUFFIXES = {"coco": ".json", "voc": ".xml", "yolo": ".txt"}
 
 
+@contextmanager
+def _garbage_collection_paused() -> Iterator[None]:
+    """Reading makes millions of objects and no garbage, and the collector would visit them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_garbage_collection_paused()
 def load_dataset(path: StrPath) -> Dataset:
     """Read and check the COCO, Pascal VOC or YOLO labels of a data set's folder or annotation file.
 
@@ -88,7 +103,7 @@ def _note_unused_files(folder: Folder, format_name: str, listings: list[Listing]
     if unused:
         folder.notes.append(f"{len(unused)} images are not in the labels and are unused, such as {unused[0]}")
     stems = {os.path.splitext(os.path.basename(file))[0] for file in [*used, *unused]}
-    for other in {".xml", ".txt"} - {_LABEL_SUFFIXES[format_name]}:
+    for other in sorted({".xml", ".txt"} - {_LABEL_SUFFIXES[format_name]}):
         if files := [file for file in folder.with_suffix(other) if os.path.basename(file)[:-4] in stems]:
             folder.notes.append(f"read the {format_name.upper()} labels, and not others such as {files[0]}")
 

@@ -23,9 +23,12 @@ class Box(NamedTuple):
     width: float
     height: float
     name: str
-    area: float | None = None
+    area: float = 0.0  # 0 stands for width times height
     crowd: bool = False
     difficult: bool = False
+
+
+_BOX_COLUMNS = np.dtype(list(zip(Box._fields, ["f8", "f8", "f8", "f8", "O", "f8", "?", "?"])))
 
 
 class Record(NamedTuple):
@@ -57,9 +60,9 @@ def build_split(name: str, records: Sequence[Record], categories: Mapping[str, I
     """Check the records, drop their empty boxes and clip the overhanging ones."""
     _check_records(records)
     sizes = np.array([_size(record) for record in records], dtype=np.int64).reshape(-1, 2)
-    boxes = [box for record in records for box in record.boxes]
+    boxes = np.fromiter((box for record in records for box in record.boxes), _BOX_COLUMNS)
     images = np.repeat(np.arange(len(records)), [len(record.boxes) for record in records])
-    labelled = np.array([box[:4] for box in boxes], dtype=np.float64).reshape(-1, 4)
+    labelled = np.stack([boxes[column] for column in Box._fields[:4]], axis=1)
 
     for faulty, fault in (
         (~(np.abs(labelled) < 1e9).all(axis=1), "is not made of finite pixel positions"),
@@ -68,14 +71,19 @@ def build_split(name: str, records: Sequence[Record], categories: Mapping[str, I
         if faulty.any():
             row = int(faulty.argmax())
             record = records[images[row]]
-            raise DataError(f"{record.source}: the box (x, y, w, h) = {boxes[row][:4]} of {record.file} {fault}")
+            raise DataError(
+                f"{record.source}: the box (x, y, w, h) = {labelled[row].tolist()} of {record.file} {fault}"
+            )
+    if labelled[:, 2:].any() and (labelled[:, :2] <= 1).all() and (labelled[:, 2:] < 1).all():
+        source = records[images[0]].source
+        raise DataError(f"{source}: every box is under a pixel wide and high; give pixels, not fractions of the image")
 
     corners = np.concatenate([labelled[:, :2], labelled[:, :2] + labelled[:, 2:]], axis=1)
     inside = corners.clip(0, np.tile(sizes[images, ::-1], 2)).astype(np.float32)
     keep = (inside[:, 2:] > inside[:, :2]).all(axis=1)
     overhangs = keep & (np.abs(corners - inside) > ROUNDING).any(axis=1)
     label_of = {class_name: label for label, class_name in enumerate(categories)}
-    areas = [box.width * box.height if box.area is None else box.area for box in boxes]
+    boxes = boxes[keep]
     return Split(
         name=name,
         classes=tuple(categories),
@@ -88,10 +96,10 @@ def build_split(name: str, records: Sequence[Record], categories: Mapping[str, I
         starts=starts_of(np.bincount(images[keep], minlength=len(records))),
         boxes=inside[keep],
         labelled=labelled[keep],
-        areas=np.array(areas, dtype=np.float64)[keep],
-        labels=np.array([label_of[box.name] for box in boxes], dtype=np.int64)[keep],
-        crowd=np.array([box.crowd for box in boxes], dtype=bool)[keep],
-        difficult=np.array([box.difficult for box in boxes], dtype=bool)[keep],
+        areas=np.where(boxes["area"] > 0, boxes["area"], boxes["width"] * boxes["height"]),
+        labels=np.array([label_of[class_name] for class_name in boxes["name"]], dtype=np.int64),
+        crowd=boxes["crowd"].copy(),
+        difficult=boxes["difficult"].copy(),
     )
 
 
@@ -102,12 +110,15 @@ def _check_records(records: Sequence[Record]) -> None:
         if first is not record:
             raise DataError(
                 f"the image id {quoted(record.id)} is used twice in one split: "
-                f"for {first.file} in {first.source}, and for {record.file} in {record.source}"
+                f"for {first.file} in {first.source}, and for {record.file} in {record.source}. "
+                "Renumber the images, or give the path of one label file"
             )
-        if len(record.boxes) > MAX_BOXES_PER_IMAGE:
-            raise DataError(
-                f"{record.source}: {record.file} has {len(record.boxes):,} boxes; the limit is {MAX_BOXES_PER_IMAGE:,}"
-            )
+        check_box_count(len(record.boxes), record.source, record.file)
+
+
+def check_box_count(count: int, source: str, file: str) -> None:
+    if count > MAX_BOXES_PER_IMAGE:
+        raise DataError(f"{source}: {file} has {count:,} boxes; the limit is {MAX_BOXES_PER_IMAGE:,}")
 
 
 def _size(record: Record) -> tuple[int, int]:

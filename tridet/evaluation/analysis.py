@@ -35,7 +35,7 @@ class MissedObject:
 
 @dataclass(frozen=True)
 class Analysis:
-    """Ratios run from 0 to 1, and are None where there is nothing to count. Crowds and difficult boxes are `ignored`."""
+    """Ratios run from 0 to 1, or are None with nothing to count. Crowds and difficult boxes are `ignored`."""
 
     images: int
     boxes: int

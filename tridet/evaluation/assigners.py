@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tridet import ops
+from tridet.detection.rpn import RPNConfig, match_anchors
 from tridet.structures import Targets
 
 
@@ -37,28 +38,18 @@ class FCOSAssigner:
 
 @dataclass(frozen=True)
 class AnchorAssigner:
-    """Anchors of `sizes[level]` at each ratio. The defaults are those of Faster R-CNN with an FPN."""
+    """A region proposal network's anchors at these strides."""
 
     strides: Sequence[int] = (4, 8, 16, 32, 64)
-    sizes: Sequence[Sequence[float]] = ((32,), (64,), (128,), (256,), (512,))
-    ratios: Sequence[float] = (0.5, 1.0, 2.0)
-    high: float = 0.7
-    low: float = 0.3
-    low_quality: bool = True  # a box's best anchors are positives at any IoU
-    ignore_border: bool = False
-
-    def __post_init__(self) -> None:
-        if len(self.sizes) != len(self.strides):
-            raise ValueError(f"there are {len(self.strides)} strides but anchor sizes for {len(self.sizes)} levels")
+    config: RPNConfig = field(default_factory=RPNConfig)
 
     def __call__(self, targets: Targets, image_sizes: Tensor, padded_size: tuple[int, int]) -> Assigned:
-        shapes = _level_shapes(padded_size, self.strides)
-        cells = tuple(ops.cell_anchors(tuple(sizes), tuple(self.ratios)) for sizes in self.sizes)
-        steps = tuple((padded_size[0] // height, padded_size[1] // width) for height, width in shapes)
-        anchors = ops.anchor_grid(cells, shapes, steps, targets.boxes.device)
-        borders = image_sizes if self.ignore_border else None
-        matches = ops.match_boxes(anchors, targets, self.high, self.low, self.low_quality, image_sizes=borders)
-        return Assigned(matches.long(), [height * width * len(cell) for (height, width), cell in zip(shapes, cells)])
+        shapes, cells = _level_shapes(padded_size, self.strides), self.config.cell_anchors(self.strides)
+        anchors = ops.anchor_grid(
+            cells, shapes, self.config.steps(shapes, self.strides, padded_size), image_sizes.device
+        )
+        matches = match_anchors(anchors, targets, image_sizes, self.config)
+        return Assigned(matches.long(), [height * width * len(cells[0]) for height, width in shapes])
 
 
 def _level_shapes(padded_size: tuple[int, int], strides: Sequence[int]) -> tuple[tuple[int, int], ...]:

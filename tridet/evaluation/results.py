@@ -6,7 +6,7 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from tridet.data import DataError, LoadedBatch, Split
 from tridet.data.errors import StrPath, quoted
-from tridet.data.formats.coco import checked_bbox, for_each
+from tridet.data.folders import stem
+from tridet.data.formats.coco import checked_bbox, checked_id, for_each
 from tridet.data.formats.parsing import number, read_json
 from tridet.data.split import id_key
 from tridet.structures import Detections
@@ -116,48 +117,64 @@ def write_results(path: StrPath, split: Split, results: Results) -> None:
 def read_results(path: StrPath, split: Split) -> Results:
     """Read COCO results JSON for this split.
 
-    A `file_name` or `category_name` that the split knows counts before the id: whoever ran a model on plain image
-    files could not know the data set's ids.
+    A `file_name` or `category_name` counts before the id: whoever ran a model on plain image files could not know the
+    data set's ids.
     """
-    ids = [id_key(split.image_id(index)) for index in range(len(split))]
-    by_number = _unique([key.lstrip("0") or "0" for key in ids])  # 000042.jpg is image 42 to most tools
-    by_id = by_number | _unique(ids)
-    by_file = _unique([os.path.basename(split.files[index]) for index in range(len(split))])
-    by_name = _unique(split.classes)
-    by_category = by_name | _unique([id_key(category_id) for category_id in split.category_ids])
-    images, boxes, scores, labels = [], [], [], []
+    image_of, label_of = _image_finder(split), _label_finder(split)
+    rows = []
 
     def read(entry: dict[str, Any]) -> None:
-        image = by_file.get(str(entry.get("file_name")), by_id.get(id_key(entry.get("image_id"))))
-        if image is None:
-            raise ValueError(
-                f"'image_id' is {quoted(entry.get('image_id'))}, which is not in the {split.name} split "
-                f"(its ids begin {quoted(ids[:3])}); are these results for another split?"
-            )
-        label = by_name.get(str(entry.get("category_name")), by_category.get(id_key(entry.get("category_id"))))
-        if label is None:
-            raise ValueError(
-                f"'category_id' is {quoted(entry.get('category_id'))}, "
-                f"but the data set's categories are {quoted(dict(zip(split.category_ids, split.classes)))}"
-            )
-        if "category_name" in entry and split.classes[label] != entry["category_name"]:
-            raise ValueError(f"the data set has no class {quoted(entry['category_name'])}")
+        image, label = image_of(entry), label_of(entry)
         box, score = checked_bbox(entry.get("bbox")), number(entry.get("score"), "'score'")
         if not all(map(math.isfinite, (*box, score))) or min(box[2:]) < 0:
             raise ValueError(f"'bbox' {list(box)} and 'score' {score} must be finite, with no negative width or height")
-        images.append(image)
-        boxes.append(box)
-        scores.append(score)
-        labels.append(label)
+        rows.append((image, *box, score, label))
 
     content = read_json(path)
     for_each(content.get("annotations", content) if isinstance(content, dict) else content, "results", str(path), read)
-    return Results(
-        np.array(images, dtype=np.int64),
-        np.array(boxes, dtype=np.float64).reshape(-1, 4),
-        np.array(scores, dtype=np.float64),
-        np.array(labels, dtype=np.int64),
-    )
+    table = np.array(rows, dtype=np.float64).reshape(-1, 7)
+    return Results(table[:, 0].astype(np.int64), table[:, 1:5], table[:, 5], table[:, 6].astype(np.int64))
+
+
+def _image_finder(split: Split) -> Callable[[dict[str, Any]], int]:
+    ids = [id_key(split.image_id(index)) for index in range(len(split))]
+    stems = [stem(split.files[index]) for index in range(len(split))]
+    by_stem = _unique(stems)
+    by_id = _unique([key.lstrip("0") or "0" for key in ids]) | _unique(ids)  # 000042.jpg is image 42 to most tools
+
+    def find(entry: dict[str, Any]) -> int:
+        field = "file_name" if entry.get("file_name") else "image_id"
+        image = by_id.get(id_key(checked_id(entry.get("image_id", ""), "'image_id'")))
+        if field == "file_name":
+            name = stem(str(entry[field]).replace("\\", "/"))
+            # The id still tells two files of one name apart, but 12.jpg is not some other file whose id is 12.
+            if image is None or not (name == stems[image] or name == split.image_id(image)):
+                image = by_stem.get(name)
+        if image is None:
+            raise ValueError(
+                f"{field!r} is {quoted(entry.get(field))}, which is not in the {split.name} split "
+                f"(its ids begin {quoted(ids[:3])}); are these results for another split?"
+            )
+        return image
+
+    return find
+
+
+def _label_finder(split: Split) -> Callable[[dict[str, Any]], int]:
+    by_name = _unique(split.classes)
+    by_id = by_name | _unique([id_key(category_id) for category_id in split.category_ids])
+
+    def find(entry: dict[str, Any]) -> int:
+        field, labels = ("category_name", by_name) if "category_name" in entry else ("category_id", by_id)
+        label = labels.get(id_key(checked_id(entry.get(field), repr(field))))
+        if label is None:
+            categories = dict(zip(split.category_ids, split.classes))
+            raise ValueError(
+                f"{field!r} is {quoted(entry[field])}, but the data set's categories are {quoted(categories)}"
+            )
+        return label
+
+    return find
 
 
 def _unique(keys: Sequence[str]) -> dict[str, int]:

@@ -53,7 +53,9 @@ def evaluate(
     if max_detections < 1:
         raise ValueError(f"max_detections must be at least 1, got {max_detections}")
     limits = sorted({min(1, max_detections), min(10, max_detections), max_detections})
-    precision, recall = _accumulate(split, results, limits, engine)  # [T, R, K, A, M] and [T, K, A, M]
+    present = np.unique(split.labels)  # the other classes have no AP, and the evaluators would pay for each
+    results = results.select(np.isin(results.labels, present))
+    precision, recall = _accumulate(split, results, present, limits, engine)  # [T, R, K, A, M] and [T, K, A, M]
     precision = precision[..., -1]
 
     # pycocotools' own summary looks for a limit of 100, and gives -1 under any other.
@@ -62,7 +64,8 @@ def evaluate(
     figures |= {f"AP{size}": _mean(precision[..., area]) for area, size in enumerate("sml", 1)}
     figures |= {f"AR{limit}": _mean(recall[..., 0, position]) for position, limit in enumerate(limits)}
     figures |= {f"AR{size}": _mean(recall[..., area, -1]) for area, size in enumerate("sml", 1)}
-    curves = precision[..., 0].copy()
+    curves = np.full((*precision.shape[:2], len(split.classes)), -1.0)
+    curves[..., present] = precision[..., 0]
     return Scores(
         figures,
         {name: _mean(curves[:, :, label]) for label, name in enumerate(split.classes)},
@@ -85,18 +88,17 @@ def _most_alike(images: NDArray[np.int64], labels: NDArray[np.int64]) -> int:
 
 
 def _accumulate(
-    split: Split, results: Results, limits: list[int], engine: Engine | None
+    split: Split, results: Results, labels: NDArray[np.int64], limits: list[int], engine: Engine | None
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    if len(split.boxes) == 0:
-        shape = len(split.classes), 4, len(limits)
-        return np.full((10, 101, *shape), -1.0), np.full((10, *shape), -1.0)
+    if len(labels) == 0:
+        return np.zeros((10, 101, 0, 4, len(limits))), np.zeros((10, 0, 4, len(limits)))
     # Ids are renumbered from 1, since the evaluators take 0 for "unmatched" and cannot sort mixed types. Their order
     # is kept, because it settles equal scores.
     ids = [split.image_id(index) for index in range(len(split))]
     numbers = np.argsort(sorted(range(len(ids)), key=lambda index: (isinstance(ids[index], str), ids[index]))) + 1
     common = {
         "images": [{"id": number, "height": 0, "width": 0} for number in range(1, len(split) + 1)],
-        "categories": [{"id": label + 1, "name": str(label)} for label in range(len(split.classes))],
+        "categories": [{"id": label + 1, "name": str(label)} for label in labels.tolist()],
     }
     # A box outside every range of areas is ignored but, unlike a crowd, still matched by plain IoU: VOC's `difficult`.
     areas = np.where(split.difficult, -1.0, split.areas)

@@ -60,6 +60,7 @@ class _Fold(torch.autograd.Function):
 
 
 def _fold_alike(weights: list[Tensor], norms: list[FrozenNorm], dtype: torch.dtype) -> list[tuple[Tensor, Any]]:
+    weights = [w if w.is_contiguous() else w.contiguous(memory_format=torch.channels_last) for w in weights]
     constants, eps = [tensor for norm in norms for tensor in norm[:4]], [norm.eps for norm in norms]
     if weights[0].requires_grad and torch.is_grad_enabled():
         terms, *folded = _Fold.apply(constants, eps, dtype, *weights)

@@ -15,8 +15,7 @@ from tridet.ops.layout import dense_layout
 from tridet.ops.match_boxes import checked_anchors
 from tridet.ops.registry import launcher
 from tridet.reference import retinanet_loss as reference
-from tridet.reference.fcos_loss import unknown_label
-from tridet.structures import TargetsLike, as_targets
+from tridet.structures import TargetsLike, as_targets, unknown_label
 
 BOX_LOSSES = ("l1", "smooth_l1", "giou", "diou", "ciou")
 _INPUTS = "Tensor[] logits, Tensor[] deltas, Tensor[] assignment"

@@ -12,8 +12,7 @@ from torchvision.models.detection.image_list import ImageList
 from tridet.layers import compute_dtype
 from tridet.layers.swap import is_foreign
 from tridet.patch.transform import Dicts, FastTransform
-from tridet.reference.fcos_assign import real_rows
-from tridet.structures import Targets, as_targets, upload
+from tridet.structures import Targets, as_targets, real_rows, upload
 
 
 class Inputs:

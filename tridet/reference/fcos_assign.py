@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tridet.fcos_config import FCOSLevel
-from tridet.structures import Targets
+from tridet.structures import Targets, real_rows
 
 BOXES_AT_ONCE = 64  # bounds the [B, boxes, L] intermediates
 
@@ -23,11 +23,6 @@ def locations(levels: Sequence[FCOSLevel], like: Tensor) -> Tensor:
     return torch.cat(
         [torch.stack(torch.meshgrid(*_axes(level, like), indexing="xy"), -1).view(-1, 2) for level in levels]
     )
-
-
-def real_rows(targets: Targets) -> Tensor:
-    """[B, N]: which rows are not padding."""
-    return torch.arange(targets.labels.shape[1], device=targets.counts.device) < targets.counts[:, None]
 
 
 def _claims(targets: Targets, levels: Sequence[FCOSLevel], closed: bool) -> Iterator[tuple[slice, Tensor]]:

@@ -11,14 +11,9 @@ from torch import Tensor
 from tridet.fcos_config import FCOSConfig, FCOSLevel
 from tridet.reference.box_math import iou_loss
 from tridet.reference.dense_focal import dense_focal_loss, selected
-from tridet.reference.fcos_assign import centerness, choose_boxes, locations, real_rows, side_distances
+from tridet.reference.fcos_assign import centerness, choose_boxes, locations, side_distances
 from tridet.reference.precision import widen
-from tridet.structures import Targets
-
-
-def unknown_label(targets: Targets, classes: int) -> Tensor:
-    """Whether any box has a label without a class."""
-    return (real_rows(targets) & ((targets.labels < 0) | (targets.labels >= classes))).any()
+from tridet.structures import Targets, unknown_label
 
 
 def _around_origin(distances: Tensor) -> Tensor:

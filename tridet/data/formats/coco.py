@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from tridet.data.errors import DataError, quoted
 from tridet.data.folders import Folder, split_in, stem
-from tridet.data.formats.parsing import bounds, distinct_classes, flag, number, read_json, stated_size
+from tridet.data.formats.parsing import bounds, distinct_classes, flag, number, numbers, read_json, stated_size
 from tridet.data.records import Box, Listing, Record
 from tridet.data.split import Id, id_key
 
@@ -52,7 +52,7 @@ def checked_id(value: Any, what: str) -> Id:
 def checked_bbox(value: Any) -> tuple[float, float, float, float]:
     if not isinstance(value, list) or len(value) != 4:
         raise ValueError(f"'bbox' is {quoted(value)}, not [x, y, width, height]")
-    x, y, width, height = [number(item, "a value in 'bbox'") for item in value]
+    x, y, width, height = numbers(value, "a value in 'bbox'")
     return x, y, width, height
 
 
@@ -139,25 +139,23 @@ def _listing(content: dict[str, Any], path: str, folder: Folder) -> Listing:
     annotations = content.get("annotations", [])
     for_each(content.get("categories", []), "categories", path, read_category)
     for_each(content.get("images"), "images", path, read_image)
-    used: set[str] = set()
-    for_each(annotations, "annotations", path, lambda entry: used.add(id_key(entry.get("category_id"))))
-    names = _class_names(categories, used)
+    names = _class_names(categories, annotations, path)
     for_each(annotations, "annotations", path, read_annotation)
     if "annotations" not in content and records:
         folder.notes.append(f"{path} has no 'annotations', so its images count as holding no objects")
     return Listing(split, list(records.values()), {name: categories[key]["id"] for key, name in names.items()})
 
 
-def _class_names(categories: dict[str, dict[str, Any]], used: set[str]) -> dict[str, str]:
+def _class_names(categories: dict[str, dict[str, Any]], annotations: Any, path: str) -> dict[str, str]:
     """A distinct name for each category that is a class, in the order of their ids."""
     parents = {str(entry.get("supercategory")) for entry in categories.values()}
-
-    def is_class(key: str, entry: dict[str, Any]) -> bool:
-        is_heading = entry.get("supercategory") == "none" and entry["name"] in parents  # Roboflow's category 0
-        return not key.startswith("-") and (key in used or not is_heading)
-
-    order = sorted(categories, key=lambda key: (0, len(key), key) if key.isdecimal() else (1, 0, key))
-    return distinct_classes({key: categories[key]["name"] for key in order if is_class(key, categories[key])})
+    # Roboflow's category 0 is only a heading above the classes, unless an annotation uses it.
+    unused = {key for key, one in categories.items() if one.get("supercategory") == "none" and one["name"] in parents}
+    if unused:
+        for_each(annotations, "annotations", path, lambda entry: unused.discard(id_key(entry.get("category_id"))))
+    keys = [key for key in categories if key not in unused and not key.startswith("-")]
+    keys.sort(key=lambda key: (0, len(key), key) if key.isdecimal() else (1, 0, key))
+    return distinct_classes({key: categories[key]["name"] for key in keys})
 
 
 def _box(entry: dict[str, Any], names: dict[str, str]) -> Box:
@@ -169,11 +167,10 @@ def _box(entry: dict[str, Any], names: dict[str, str]) -> Box:
     area = number(entry.get("area") or 0, "'area'")
     crowd = flag(entry.get("iscrowd"), "'iscrowd'")
     difficult = flag(entry.get("ignore"), "'ignore'") and not crowd
-    return Box(*bbox, names[key], area if 0 < area < math.inf else None, crowd, difficult)
+    return Box(*bbox, names[key], area if math.isfinite(area) else 0.0, crowd, difficult)
 
 
 def _bounds(polygons: Any) -> tuple[float, float, float, float]:
     if not all(isinstance(polygon, list) and len(polygon) >= 2 and len(polygon) % 2 == 0 for polygon in polygons):
         raise ValueError("there is no 'bbox', and 'segmentation' is not a list of polygons")
-    values = [number(value, "a value in 'segmentation'") for polygon in polygons for value in polygon]
-    return bounds(values)
+    return bounds(numbers([value for polygon in polygons for value in polygon], "a value in 'segmentation'"))

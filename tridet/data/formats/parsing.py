@@ -6,7 +6,7 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 from xml.etree import ElementTree
 
@@ -42,7 +42,7 @@ def read_lines(path: StrPath, limit: int = MAX_LABEL_BYTES) -> list[str]:
 
 
 def number(value: Any, what: str) -> float:
-    """A number, quoted or not. This and the next two raise `ValueError`: the caller adds the place."""
+    """A number, quoted or not. This and the next three raise `ValueError`: the caller adds the place."""
     try:
         if not isinstance(value, bool):
             return float(value)
@@ -51,7 +51,13 @@ def number(value: Any, what: str) -> float:
     raise ValueError(f"{what} is missing" if value is None else f"{what} is {quoted(value)}, not a number")
 
 
+def numbers(values: Sequence[Any], what: str) -> list[float]:
+    return [value if type(value) is float else number(value, what) for value in values]
+
+
 def flag(value: Any, what: str) -> bool:
+    if not value:
+        return False
     try:
         return _FLAGS[str(value).strip().lower()]
     except KeyError:
@@ -85,10 +91,10 @@ def _parse(
     path: StrPath, limit: int, kind: str, parse: Callable[[bytes], Any], malformed: type[Exception] = ValueError
 ) -> Any:
     try:
-        with open(path, "rb", buffering=0) as file:
+        with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
             if size <= limit:
-                return parse(file.read())
+                return parse(file.read(size or limit))  # a pipe has no size
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:

@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from xml.etree.ElementTree import Element
 
-from tridet.data.errors import MAX_LIST_BYTES, DataError
+from tridet.data.errors import MAX_LIST_BYTES, DataError, quoted
 from tridet.data.folders import SPLIT_ALIASES, Folder, distinct_names, stem, suffix, walk, without_image_suffix
 from tridet.data.formats.parsing import bounds, flag, number, read_lines, read_xml, stated_size
 from tridet.data.records import Box, Listing, Record
@@ -66,7 +66,8 @@ def _listed(path: str, by_name: dict[str, Record], folder: Folder) -> list[Recor
     names = [line.strip('"').replace("\\", "/") for line in read_lines(path, MAX_LIST_BYTES) if line]
     records, bare = [], []
     for name in dict.fromkeys(names):
-        if record := by_name.get(name) or by_name.get(without_image_suffix(name)) or by_name.get(stem(name)):
+        short = without_image_suffix(name).removesuffix(".xml")
+        if record := by_name.get(name) or by_name.get(short) or by_name.get(short.rpartition("/")[2]):
             records.append(record)
         else:
             bare.append(name)
@@ -76,7 +77,7 @@ def _listed(path: str, by_name: dict[str, Record], folder: Folder) -> list[Recor
     for name in bare:  # CVAT writes no XML for an image without objects
         file = folder.find_image(name, path)
         if file is None:
-            raise DataError(f"{path} lists {name}, which has neither a label file nor an image")
+            raise DataError(f"{path} lists {quoted(name)}, which has neither a label file nor an image")
         records.append(Record(name, file, True, file, None, []))
     if bare:
         folder.notes.append(f"{len(bare)} images in {path} have no label file and count as empty, such as {bare[0]}")
@@ -112,7 +113,10 @@ def _box(element: Element) -> Box:
     name = _text(element, "name")
     if name is None:
         raise ValueError("an <object> has no <name>")
-    corners = [number(_text(element, f"bndbox/{tag}"), f"<{tag}>") for tag in ("xmin", "ymin", "xmax", "ymax")]
+    bndbox = element.find("bndbox")
+    if bndbox is None:
+        raise ValueError(f"the <object> {quoted(name)} has no <bndbox>")
+    corners = [number(_text(bndbox, tag), f"<{tag}>") for tag in ("xmin", "ymin", "xmax", "ymax")]
     # Two corners are one box in either order, and some tools write them as they were dragged.
     return Box(*bounds(corners), name, difficult=flag(_text(element, "difficult"), "<difficult>"))
 

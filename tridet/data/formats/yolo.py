@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from tridet.data.errors import MAX_CLASSES, MAX_LIST_BYTES, DataError, quoted
 from tridet.data.folders import SPLIT_ALIASES, Folder, distinct_names, images_below, locate, stem, suffix, walk
-from tridet.data.formats.parsing import bounds, distinct_classes, number, read_lines, read_yaml
+from tridet.data.formats.parsing import bounds, distinct_classes, number, numbers, read_lines, read_yaml
 from tridet.data.images import IMAGE_SUFFIXES, read_header
-from tridet.data.records import Box, Listing, Record
+from tridet.data.records import Box, Listing, Record, check_box_count
 
-_CLASS_FILES = ("classes.txt", "labels.txt", "predefined_classes.txt", "_classes.txt")
+_CLASS_FILES = ("classes.txt", "labels.txt")
 _ROW = re.compile(r"\S+(\s+[-+.,\deE]+){4,}")
 _LARGEST_FRACTION = 2.0  # a box may overhang its image, but larger values are pixels
 
@@ -31,6 +31,7 @@ class _Manifest(NamedTuple):
     names: dict[int, str] | None
     splits: dict[str | None, list[str]]  # folders of images, and files that list images
     bases: list[str]  # what those are relative to
+    keypoints: bool = False  # follow each box, and would pass for a polygon
 
 
 def read_yolo_manifest(folder: Folder) -> list[Listing]:
@@ -48,7 +49,7 @@ def read_yolo_manifest(folder: Folder) -> list[Listing]:
                 folder.notes.append(f"{manifest.path} names {entry} as its {split} split, but it is not there")
             else:
                 raise DataError(f"{manifest.path} names {entry} as its training images, but it is not there")
-    return _listings(pairs, manifest.names or _class_file_names(folder), folder)
+    return _listings(pairs, manifest, folder)
 
 
 def read_yolo_folders(folder: Folder) -> list[Listing]:
@@ -69,10 +70,7 @@ def read_yolo_folders(folder: Folder) -> list[Listing]:
     splits = {os.path.dirname(pair.image): split for split, found in pairs.items() for pair in found if pair.found}
     for place, split in splits.items():
         pairs[split] += [_Pair(image, True, None) for image in images_below(place, False) if image not in labels]
-    if not pairs:
-        return []
-    manifest = _manifest(folder)
-    return _listings(pairs, (manifest.names if manifest else None) or _class_file_names(folder), folder)
+    return _listings(pairs, _manifest(folder), folder) if pairs else []
 
 
 def _manifest(folder: Folder) -> _Manifest | None:
@@ -117,16 +115,19 @@ def _parsed_manifest(path: str, settings: dict[str, Any]) -> _Manifest:
             if not (suffix(path) == ".data" and key == "eval"):  # which is darknet's choice of metric
                 splits[SPLIT_ALIASES[key.lower()]] = entries
 
-    names = settings["names"]
+    return _Manifest(path, _named_classes(settings["names"], path, bases), splits, bases, "kpt_shape" in settings)
+
+
+def _named_classes(names: Any, path: str, bases: list[str]) -> dict[int, str]:
     if isinstance(names, str):
         file = locate(names, bases) if names else None
         if file is None:
             raise DataError(f"{path}: 'names' is {quoted(names)}, which is neither a list of classes nor a file")
-        return _Manifest(path, _names_in(file), splits, bases)
+        return _names_in(file)
     numbered = names if isinstance(names, dict) else {str(index): name for index, name in enumerate(names)}
     if not all(key.isdecimal() and len(key) < 10 and isinstance(name, str) for key, name in numbered.items()):
         raise DataError(f"{path}: 'names' must be a list of class names, or map numbers from 0 to them")
-    return _Manifest(path, {int(key): name.strip() for key, name in numbered.items()}, splits, bases)
+    return {int(key): name.strip() for key, name in numbered.items()}
 
 
 def _place(entry: str, bases: list[str]) -> str | None:
@@ -137,7 +138,7 @@ def _place(entry: str, bases: list[str]) -> str | None:
     return place if place and split_names <= set(place.split(os.sep)) else None  # images/ is not valid/images
 
 
-def _class_file_names(folder: Folder) -> dict[int, str] | None:
+def _class_file_names(folder: Folder) -> dict[int, str]:
     def class_files(paths: list[str]) -> list[str]:
         return [
             path
@@ -149,7 +150,7 @@ def _class_file_names(folder: Folder) -> dict[int, str] | None:
     if not files and re.match("labels|obj_", os.path.basename(folder.root), re.IGNORECASE):
         files = class_files(list(walk(os.path.dirname(folder.root), recurse=False)))
     if not files:
-        return None
+        return {}
     lists = {path: _names_in(path) for path in files}
     longest = max(files, key=lambda path: len(lists[path]))
     for path, names in lists.items():
@@ -214,8 +215,9 @@ def _holds_boxes(path: str) -> bool:
         return False
 
 
-def _listings(pairs: dict[str | None, list[_Pair]], names: dict[int, str] | None, folder: Folder) -> list[Listing]:
-    names = distinct_classes(names) if names else None
+def _listings(pairs: dict[str | None, list[_Pair]], manifest: _Manifest | None, folder: Folder) -> list[Listing]:
+    names = distinct_classes((manifest and manifest.names) or _class_file_names(folder)) or None
+    columns = 5 if manifest and manifest.keypoints else None
     listings = []
     for split, found in pairs.items():
         found = sorted(set(found), key=lambda pair: pair.image)
@@ -230,7 +232,7 @@ def _listings(pairs: dict[str | None, list[_Pair]], names: dict[int, str] | None
         if empty := [pair.image for pair in found if pair.found and pair.label is None]:
             folder.notes.append(f"{len(empty)} images have no label file and count as empty, such as {empty[0]}")
         ids = distinct_names([pair.image for pair in found])
-        listings.append(Listing(split, [_record(pair, image_id, names) for pair, image_id in zip(found, ids)]))
+        listings.append(Listing(split, [_record(pair, name, names, columns) for pair, name in zip(found, ids)]))
     if names is None:
         used = {int(box.name) for listing in listings for record in listing.records for box in record.boxes}
         names = {index: str(index) for index in range(max(used, default=-1) + 1)}
@@ -240,25 +242,26 @@ def _listings(pairs: dict[str | None, list[_Pair]], names: dict[int, str] | None
     return listings
 
 
-def _record(pair: _Pair, image_id: str, names: dict[int, str] | None) -> Record:
+def _record(pair: _Pair, image_id: str, names: dict[int, str] | None, columns: int | None) -> Record:
     lines = read_lines(pair.label) if pair.label else []
     rows = [(position, line) for position, line in enumerate(lines, 1) if line and not line.startswith("#")]
     if not rows:
         return Record(image_id, pair.image, pair.found, pair.label or pair.image, None, [])
     if not pair.found:
         raise DataError(f"{pair.label}: its image is missing (no {pair.image}, nor another image of that name)")
+    check_box_count(len(rows), str(pair.label), pair.image)
     size = read_header(pair.image).upright
     boxes = []
     for position, line in rows:
         try:
-            boxes.append(_box(line, size, names))
+            boxes.append(_box(line, size, names, columns))
         except ValueError as error:
             raise DataError(f"{pair.label}, line {position}: {error} (image {pair.image})") from None
     return Record(image_id, pair.image, True, str(pair.label), size, boxes)
 
 
-def _box(line: str, size: tuple[int, int], names: dict[int, str] | None) -> Box:
-    words = line.split()
+def _box(line: str, size: tuple[int, int], names: dict[int, str] | None, columns: int | None) -> Box:
+    words = line.partition("#")[0].split()[:columns]
     if len(words) < 5 or len(words) % 2 == 0:
         raise ValueError(f"{quoted(line)} is neither 'class x_centre y_centre width height' nor a class and a polygon")
     label = number(words[0], "the class")
@@ -266,8 +269,8 @@ def _box(line: str, size: tuple[int, int], names: dict[int, str] | None) -> Box:
         raise ValueError(f"the class is {words[0]}, not a whole number from 0 to {MAX_CLASSES - 1}")
     if names is not None and label not in names:
         raise ValueError(f"the class is {words[0]}, but the {len(names)} named classes do not include that number")
-    fractions = [number(word, "a coordinate") for word in words[1:]]
-    if any(abs(fraction) > _LARGEST_FRACTION for fraction in fractions):
+    fractions = numbers(words[1:], "a coordinate")
+    if max(map(abs, fractions)) > _LARGEST_FRACTION:
         raise ValueError(f"the coordinates in {quoted(line)} must be fractions of the image, from 0 to 1")
     values = [fraction * size[1 - position % 2] for position, fraction in enumerate(fractions)]
     name = str(int(label)) if names is None else names[int(label)]

@@ -1,0 +1,168 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torchvision.models import detection, resnet18
+
+import tridet
+from tests.support import stock
+from tests.support.compare import assert_same_detections, assert_same_training, losses_and_gradients
+from tests.support.cost import measure
+from tridet import Batch, models
+from tridet.training import InferenceStep, TrainStep, make_optimizer
+
+FEW = {"rpn": {"train_post_nms": 6, "test_post_nms": 6, "train_pre_nms": 20, "samples": 8}, "roi": {"samples": 4}}
+TINY = pytest.mark.parametrize(("name", "options"), [("fcos_tiny", {"tower_depth": 1}), ("faster_rcnn_tiny", FEW)])
+
+
+def batch_of(device, images=2):
+    return Batch.from_lists(*stock.batch(device, images))
+
+
+def shallow(name, options, device):
+    """With a backbone that the interpreter gets through in seconds."""
+    model = models.build(name, stock.CLASSES, frozen_norm=True, fpn_channels=32, **options)
+    for stage in ("layer1", "layer2", "layer3", "layer4"):
+        blocks = model.backbone.body[stage]
+        model.backbone.body[stage] = blocks[0].downsample or torch.nn.Identity()
+    return stock.unsettle(model).to(device)
+
+
+@pytest.mark.parametrize("name", models.NAMES)
+def test_every_model_trains_and_predicts(name, device):
+    options = FEW | {"roi": {"samples": 4, "width": 16}} if "rcnn" in name else {}
+    model, batch = models.build(name, stock.CLASSES, **options).to(device), batch_of(device)
+    losses, gradients = losses_and_gradients(model, batch)
+    assert all(loss.isfinite() for loss in losses.values())
+    assert all(gradient is not None and gradient.isfinite().all() for gradient in gradients.values())
+    assert model.predict(batch).boxes.shape == (2, 100, 4)
+    assert model.training
+    assert models.config_from_dict(json.loads(json.dumps(model.config.to_dict()))) == model.config
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"single_level": 16},
+        {"centerness": False},
+        {"group_norm": False},
+        {"fcos": {"p6_from": "C5"}},
+        {"preset": "paper"},
+    ],
+    ids=str,
+)
+def test_the_papers_ablations(options, device):
+    model, usual = (models.build("fcos_tiny", stock.CLASSES, **own).to(device) for own in (options, {}))
+    losses, gradients = losses_and_gradients(model, batch_of(device))
+    assert ("bbox_ctrness" in losses) == model.config.centerness
+    assert all(gradient is not None for gradient in gradients.values())
+    shapes = [{name: value.shape for name, value in own.state_dict().items()} for own in (model, usual)]
+    assert (shapes[0] == shapes[1]) == ("preset" in options)
+    assert model.predict(batch_of(device)).counts.shape == (2,)
+
+
+def test_vgg16_gives_the_papers_map(device):
+    model = models.build("faster_rcnn_vgg16", 20, roi={"width": 8}).to(device)
+    with torch.no_grad():
+        [features], _ = model.features(Batch.from_lists([torch.rand(3, 300, 400, device=device)]))
+    assert features.shape == (1, 512, 18, 25)
+    assert (model.rpn.head.cls_logits.out_channels, models.configure("faster_rcnn_vgg16", 20).roi.width) == (9, 4096)
+
+
+@TINY
+def test_any_image_size_and_pixel_type(name, options, device):
+    model = models.build(name, 2, **options).to(device).eval()
+    for size in ((1, 1), (33, 7)):
+        pixels = torch.randint(256, (3, *size), dtype=torch.uint8, device=device)
+        maps = [model.features(Batch.from_lists([image]))[0][0] for image in (pixels, pixels / 255)]
+        torch.testing.assert_close(*maps, rtol=1e-4, atol=1e-4)
+        assert (model.predict(Batch.from_lists([pixels])).boxes <= max(size)).all()
+
+
+@TINY
+def test_a_step_on_the_kernels_equals_the_reference_and_reads_nothing(name, options, kernels, device):
+    model, batch, results = shallow(name, options, device), batch_of(device), []
+    for backend in ("triton", "torch"):
+        with tridet.backend(backend):
+            torch.manual_seed(0)
+            results.append(losses_and_gradients(model, batch))
+    assert_same_training(*results)
+    step = TrainStep(model, make_optimizer(model), precision="bf16", clip_norm=10)
+    assert measure(lambda: (step(batch), model.predict(batch))).syncs == 0
+
+
+@TINY
+def test_a_step_compiles_as_one_graph(name, options, backend, device):
+    model, batch = shallow(name, options, device), batch_of(device, 1)
+    torch.compiler.reset()
+    results = []
+    for function in (torch.compile(model, fullgraph=True, backend="aot_eager"), model):
+        torch.manual_seed(0)
+        losses, gradients = losses_and_gradients(function, batch)
+        results.append((losses, dict(enumerate(gradients.values()))))
+    assert_same_training(*results)
+    predict = torch.compile(model.eval().predict, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(predict(batch), model.predict(batch), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_captured_step_equals_an_eager_one(compiled, device):
+    results = []
+    for fast in (False, True):
+        torch.manual_seed(0)
+        model, batches = shallow("fcos_tiny", {}, device), [batch_of(device, 1 + step % 2) for step in range(8)]
+        step = TrainStep(model, make_optimizer(model), precision="fp32", capture=fast, compile=fast and compiled)
+        results.append([step(batch) for batch in batches])
+    torch.testing.assert_close(*results, rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.gpu
+@TINY
+def test_captured_inference_equals_eager(name, options, device):
+    model, batch = shallow(name, options, device).eval(), batch_of(device)
+    step = InferenceStep(model, precision="fp32", capture=True)
+    for _ in range(4):
+        torch.testing.assert_close(step(batch), model.predict(batch))
+
+
+@pytest.mark.parametrize("builder", [detection.fcos_resnet50_fpn, detection.fasterrcnn_resnet50_fpn])
+def test_torchvisions_weights_go_in_and_come_back(builder, device):
+    """In float64, where untrained scores do not tie."""
+    options = {"score_thresh": 0.0} if "fcos" in builder.__name__ else {"rpn_post_nms_top_n_test": 10}
+    source = builder(weights_backbone=None, num_classes=4, **stock.SIZES, **options).eval()
+    imported = models.from_torchvision(source)
+    exported = models.to_torchvision(models.from_torchvision(source.state_dict()))
+    torch.testing.assert_close(exported.state_dict(), source.state_dict(), rtol=0, atol=0)
+    images = [torch.rand(3, 64, 80, dtype=torch.float64, device=device)]
+    with torch.no_grad():
+        expected = source.to(device).double()(images)
+        assert_same_detections(models.to_torchvision(imported).to(device).double()(images), expected)
+    [found] = imported.to(device).double().predict(Batch.from_lists(images)).to_list()
+    assert_same_detections([found | {"labels": found["labels"] + ("rcnn" in builder.__name__)}], expected)
+
+
+def test_a_pretrained_backbone_is_loaded_and_frozen(tmp_path):
+    weights = resnet18().state_dict()
+    save_file(weights, tmp_path / "resnet18.safetensors")
+    body = models.build("fcos_tiny", 2, tmp_path / "resnet18.safetensors").backbone.body
+    assert torch.equal(body.layer4[1].conv2.weight, weights["layer4.1.conv2.weight"])
+    trained = {
+        name.split(".")[0] for name, value in body.named_parameters() if value.requires_grad and "bn" not in name
+    }
+    assert trained == {"layer2", "layer3", "layer4"}
+    with pytest.raises(ValueError, match="does not hold resnet50 weights"):
+        models.build("fcos_resnet50", 2, tmp_path / "resnet18.safetensors")
+
+
+def test_bad_arguments():
+    for call, message in [
+        (lambda: models.build("yolo", 2), "there is no model"),
+        (lambda: models.build("fcos_tiny", 0), "num_classes"),
+        (lambda: models.build("fcos_tiny", 2, fcos={"centre_radius": 1}), "try center_radius"),
+        (lambda: models.build("fcos_tiny", 2)(Batch.from_lists([torch.rand(3, 64, 64)] * 2)), "no targets"),
+        (lambda: Batch.from_lists([torch.rand(8, 8, 3)]), r"must be \[3, H, W\]"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()

@@ -1,0 +1,146 @@
+"""What `accelerate` survives, and what it leaves alone."""
+
+import copy
+import pickle
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torchvision.models import detection, resnet18
+from torchvision.models.detection import _utils, roi_heads
+
+import tridet
+from tests.support import stock
+from tests.support.compare import assert_same_detections, assert_same_training, losses_and_gradients
+from tridet.patch import report
+
+each_family = pytest.mark.parametrize("family", ["fcos", "retinanet", "mask_rcnn"])
+
+
+def assert_equivalent(fast, model):
+    images, targets = stock.batch("cpu")
+    assert_same_training(*(losses_and_gradients(own.train(), images, targets) for own in (fast, model)))
+    with torch.no_grad():
+        assert_same_detections(fast.eval()(images), model.eval()(images))
+
+
+@each_family
+def test_copies_calling_twice_and_restoring(family):
+    model = stock.FAMILIES[family]()
+    fast = copy.deepcopy(model)
+    parameters = list(fast.parameters())
+    assert tridet.accelerate(tridet.accelerate(fast)) is fast
+    assert all(a is b for a, b in zip(fast.parameters(), parameters, strict=True))
+    assert list(fast.state_dict()) == list(model.state_dict())
+    assert not report(stock.FAMILIES[family]()).accelerated  # nothing global changed
+    for other in (copy.deepcopy(fast), copy.copy(fast), pickle.loads(pickle.dumps(fast))):
+        assert report(other) == report(fast)
+        assert_equivalent(other, model)
+    assert b"tridet" not in pickle.dumps(tridet.restore(fast))
+    assert [type(module) for module in fast.modules()] == [type(module) for module in model.modules()]
+
+
+@pytest.mark.parametrize("family", ["fcos", "faster_rcnn"])
+def test_a_hook_on_any_module_sees_what_it_would_have(family):
+    model, inputs = stock.FAMILIES[family](), stock.batch("cpu")
+    fast = tridet.accelerate(copy.deepcopy(model))
+
+    def shapes(detector, path):
+        seen = []
+        with detector.get_submodule(path).register_forward_hook(
+            lambda *call: seen.append(getattr(call[2], "shape", 0))
+        ):
+            detector(*inputs)
+        return seen
+
+    for path, _ in model.named_modules():
+        assert shapes(fast, path) == shapes(model, path), path
+
+
+class Doubling(roi_heads.RoIHeads):
+    def forward(self, *inputs):
+        results, losses = super().forward(*inputs)
+        return results, {name: 2 * loss for name, loss in losses.items()}
+
+
+class Strict(_utils.Matcher):
+    def __call__(self, quality):
+        return super().__call__(quality * 0.8)
+
+
+class Wrapped(detection.FCOS):
+    def compute_loss(self, *inputs):
+        return {name: loss + 1 for name, loss in super().compute_loss(*inputs).items()}
+
+
+class Flattening(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body = body
+
+    def forward(self, x):
+        return self.body(x.view(-1).view(x.shape))
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "part"),
+    [
+        ("faster_rcnn", lambda model: setattr(model.roi_heads, "__class__", Doubling), "model.roi_heads"),
+        ("faster_rcnn", lambda model: setattr(model.rpn, "proposal_matcher", Strict(0.7, 0.3, True)), "model.rpn"),
+        ("retinanet", lambda model: setattr(model, "proposal_matcher", Strict(0.5, 0.4, True)), "model"),
+        ("fcos", lambda model: setattr(model, "__class__", Wrapped), "model"),
+        ("fcos", lambda model: setattr(model, "backbone", Flattening(model.backbone)), "model.backbone"),
+    ],
+)
+def test_a_custom_part_is_left_alone_and_named(family, change, part):
+    model = stock.FAMILIES[family]()
+    change(model)
+    with pytest.warns(UserWarning, match=f"Accelerated: .*model.transform.* Left alone: {part}: "):
+        fast = tridet.accelerate(copy.deepcopy(model))
+    assert_equivalent(fast, model)
+
+
+def test_a_replaced_global_loss_is_still_used(monkeypatch):
+    fast = tridet.accelerate(stock.rcnn())
+    monkeypatch.setattr(roi_heads, "fastrcnn_loss", lambda *_: (torch.tensor(7.0), torch.tensor(8.0)))
+    assert fast(*stock.batch("cpu"))["loss_classifier"] == 7
+    assert report(fast).left_alone == {"model.roi_heads": "torchvision's fastrcnn_loss was replaced"}
+
+
+def test_mobilenet_asks_for_absent_maps_in_silence():
+    model = detection.fasterrcnn_mobilenet_v3_large_320_fpn(weights_backbone=None).eval()
+    with warnings.catch_warnings(action="error"):
+        assert len(tridet.accelerate(model)([torch.rand(3, 32, 32)])) == 1
+
+
+def test_under_distributed_data_parallel(tmp_path):
+    model, inputs = stock.rcnn(), stock.batch("cpu")
+    torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        wrapped = tridet.accelerate(nn.parallel.DistributedDataParallel(copy.deepcopy(model)))
+        for _ in range(2):  # the second step fails if the first left a parameter out
+            losses, gradients = losses_and_gradients(wrapped, *inputs)
+    finally:
+        torch.distributed.destroy_process_group()
+    gradients = {name.removeprefix("module."): value for name, value in gradients.items()}
+    assert_same_training((losses, gradients), losses_and_gradients(model, *inputs))
+
+
+@pytest.mark.parametrize("family", ["fcos", "retinanet", "faster_rcnn", "mask_rcnn"])
+def test_bad_targets_name_their_image(family):
+    fast, (images, targets) = tridet.accelerate(stock.FAMILIES[family]()), stock.batch("cpu")
+    targets[1]["labels"][0] = stock.CLASSES
+    with pytest.raises(ValueError, match="index 1 has label 4"):
+        fast(images, targets)
+    for edge in (-1.0, torch.nan):
+        targets[0]["boxes"][1, 2] = edge
+        with pytest.raises(AssertionError, match=r"positive height and width.*index 0"):
+            fast(images, targets)
+    with pytest.raises(AssertionError, match="targets should not be none"):
+        fast(images)
+
+
+def test_nothing_to_accelerate():
+    with pytest.raises(ValueError, match="ResNet has nothing to accelerate"):
+        tridet.accelerate(resnet18())

@@ -1,0 +1,62 @@
+"""`tridet demo`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from tridet.cli.output import print_line, print_scores
+from tridet.data import load_dataset, make_shapes
+from tridet.evaluation import save_drawings
+from tridet.training import train
+from tridet.training.folder import RunFolder
+
+_SIZE = 96, 128
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "fcos_tiny": {},
+    "faster_rcnn_tiny": {},
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", default="runs/demo", metavar="DIR", help="default: runs/demo")
+    parser.add_argument("--model", default="fcos_tiny", choices=list(_SETTINGS), help="default: fcos_tiny")
+    parser.add_argument("--steps", type=int, default=192, metavar="N", help="default: %(default)s")
+    parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: a CUDA GPU, if any)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    out = Path(arguments.out).expanduser()
+    _claim(out)
+    data = make_shapes(out / "shapes", size=_SIZE)
+    result = train(
+        data=data,
+        model=arguments.model,
+        out=out,
+        overwrite=True,
+        backbone="random",
+        min_size=_SIZE[0],
+        max_size=_SIZE[1],
+        steps=arguments.steps,
+        device=arguments.device,
+        **_SETTINGS[arguments.model],
+    )
+    assert result.evaluation is not None
+    print_scores(result.evaluation.scores, result.evaluation.proposal_recall)
+    save_drawings(out / "drawn", load_dataset(data).split("val"), result.evaluation.results, min_score=0.5, limit=8)
+    print_line(
+        f"AP {result.evaluation.scores.ap:.3f} on shapes that it had not seen; its boxes are drawn in {out / 'drawn'}"
+    )
+    print_line(f"The model is {result.checkpoint}; its log and curves are beside it")
+
+
+def _claim(out: Path) -> None:
+    """A demo replaces an earlier demo, and nothing else."""
+    folder, marker = RunFolder(out), out / "shapes" / ".tridet-demo"
+    taken = [path for path in (*folder.files, out / "shapes", out / "drawn") if path.exists()]
+    trained_on = folder.recorded_data()
+    if (taken and not marker.exists()) or (trained_on is not None and Path(trained_on).name != "shapes"):
+        raise FileExistsError(f"{taken[0]} exists, and is not from a demo: choose another --out")
+    marker.parent.mkdir(parents=True, exist_ok=True)
+    marker.touch()

@@ -1,0 +1,45 @@
+"""Filling Triton's disk cache ahead of time. A kernel compiles and tunes at its first large launch, so launch each."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from tridet.diagnostics.workload import Setting, Workload
+from tridet.ops.backend import HAS_TRITON, backend
+
+
+def check_tunable(device: torch.device) -> None:
+    if device.type != "cuda":
+        raise ValueError(f"tuning needs a GPU; on the {device.type} tridet runs PyTorch's ops, which need none")
+    if not HAS_TRITON:
+        raise ValueError("tuning needs Triton, which is not installed")
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        raise ValueError("the interpreter cannot be tuned: unset TRITON_INTERPRET")
+
+
+def tune(workload: Workload, settings: Iterable[Setting]) -> None:
+    with backend("triton"):
+        for setting in settings:
+            workload.build(setting)()
+
+
+def tuned_variants() -> int:
+    """How many variants of kernels this process has settled a config for."""
+    from tridet_kernels.launch import tuned_configs
+
+    return sum(map(len, tuned_configs().values()))
+
+
+def export(folder: Path, device: torch.device) -> Path:
+    """Write those configs in the form and under the name in which tridet_kernels/measured ships them."""
+    from tridet_kernels.launch import measured_file, tuned_configs
+
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / measured_file(device).name
+    path.write_text(json.dumps(tuned_configs(), indent=1, sort_keys=True) + "\n", encoding="utf-8")
+    return path

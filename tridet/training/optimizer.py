@@ -1,0 +1,82 @@
+"""The fused optimiser, its learning rate over time, and the moving average of the weights."""
+
+from __future__ import annotations
+
+import copy
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from tridet.training.config import TrainConfig
+
+
+def make_optimizer(model: nn.Module, config: TrainConfig | None = None) -> Optimizer:
+    """Fused SGD or AdamW over the parameters that train, with all of its state allocated."""
+    config = config or TrainConfig()
+    bias_decay = config.weight_decay * config.bias_decay
+    groups: dict[tuple[float, float], list[Tensor]] = {}  # alike parameters share a group, and so a launch
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            kind = (config.bias_lr_factor, bias_decay) if name.endswith("bias") else (1.0, config.weight_decay)
+            groups.setdefault(kind, []).append(parameter)
+    options: list[dict[str, Any]] = [
+        {"params": parameters, "lr": config.lr * factor, "lr_factor": factor, "weight_decay": decay}
+        for (factor, decay), parameters in groups.items()
+    ]
+    optimizer: Optimizer
+    if config.optimizer == "adamw":
+        optimizer = torch.optim.AdamW(options, betas=(config.momentum, 0.999), fused=True)
+    else:
+        optimizer = torch.optim.SGD(options, momentum=config.momentum, fused=True)
+    # Left to itself, fused SGD starts its momentum uninitialised if fp16's loss scaler skips the first step.
+    for parameter in (parameter for parameters in groups.values() for parameter in parameters):
+        state = optimizer.state[parameter]
+        if config.optimizer == "adamw":
+            state["step"] = parameter.new_zeros((), dtype=torch.float32)
+            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
+        elif config.momentum:
+            state["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
+
+
+def set_learning_rate(optimizer: Optimizer, rate: float) -> None:
+    """Set each group's rate, in place where it lives on the device, so that a captured step sees it."""
+    for group in optimizer.param_groups:
+        own = rate * group.get("lr_factor", 1.0)
+        if isinstance(group["lr"], Tensor):
+            group["lr"].fill_(own)
+        else:
+            group["lr"] = own
+
+
+def learning_rate(config: TrainConfig, step: int, steps: int) -> float:
+    """The rate of step number `step`, counted from 0, of `steps`."""
+    warmup_steps = min(config.warmup_steps, steps // 3)
+    warmup = 1.0
+    if step < warmup_steps:
+        warmup = 1 / 3 if config.warmup == "constant" else (step + 1) / warmup_steps
+    if config.decay == "cosine":
+        return config.lr * warmup * (1 + math.cos(math.pi * step / steps)) / 2
+    return config.lr * warmup * 0.1 ** sum(step >= round(fraction * steps) for fraction in config.decay_at)
+
+
+class WeightAverage:
+    """A copy of a model that follows its weights and batch statistics."""
+
+    def __init__(self, model: nn.Module, decay: float) -> None:
+        self.model, self.decay = copy.deepcopy(model), decay
+        self._averages, self._sources = _changing(self.model), _changing(model)
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        decay = min(self.decay, (1 + step) / (10 + step))  # or a short run would keep its random first weights
+        torch._foreach_lerp_(self._averages, self._sources, 1 - decay)
+
+
+def _changing(model: nn.Module) -> list[Tensor]:
+    norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
+    statistics = [buffer for norm in norms for buffer in norm.buffers() if buffer.is_floating_point()]
+    return [*(parameter for parameter in model.parameters() if parameter.requires_grad), *statistics]

@@ -1,0 +1,61 @@
+"""A recipe is a function from a model's name to its `TrainConfig`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tridet.training.config import TrainConfig, setting_types
+from tridet.training.fields import check_names, converted
+
+_ADAMW = {"lr": 5e-4, "weight_decay": 0.05, "bias_decay": False}
+
+
+def small(model: str) -> TrainConfig:
+    """For hundreds to thousands of images, on one device."""
+    return TrainConfig(model=model)
+
+
+def paper(model: str) -> TrainConfig:
+    """The published schedule of this model's family."""
+    common = TrainConfig(model=model, recipe="paper", decay="steps", clip_norm=0)
+    if model == "faster_rcnn_vgg16":  # Ren et al.: 60k steps at 0.001, then 20k at 0.0001
+        return replace(
+            common, steps=80_000, batch_size=1, lr=0.001, warmup_steps=0, decay_at=(0.75,), weight_decay=5e-4
+        )
+    # Tian et al.: cut tenfold at 60k and 80k. The warm-up and the biases' treatment are from the authors' code.
+    fcos = replace(common, steps=90_000, batch_size=16, lr=0.01, decay_at=(2 / 3, 8 / 9), weight_decay=1e-4)
+    fcos = replace(fcos, warmup_steps=500, warmup="constant", bias_lr_factor=2, bias_decay=False)
+    return replace(fcos, lr=0.02) if model.startswith("faster_rcnn") else fcos
+
+
+def alternating(model: str) -> TrainConfig:
+    """Faster R-CNN's four stages, each with the small-data schedule."""
+    return replace(small(model), recipe="alternating")
+
+
+def paper_alternating(model: str) -> TrainConfig:
+    """Faster R-CNN's four stages, each with the published schedule."""
+    return replace(paper(model), recipe="paper_alternating")
+
+
+RECIPES: dict[str, Callable[[str], TrainConfig]] = {
+    recipe.__name__: recipe for recipe in (small, paper, alternating, paper_alternating)
+}
+
+
+def configure(**settings: Any) -> TrainConfig:
+    """The config of `settings["recipe"]` for `settings["model"]`, with the other settings changed."""
+    recipe, model = (
+        converted(name, settings.get(name, getattr(TrainConfig, name)), setting_types()[name])
+        for name in ("recipe", "model")
+    )
+    return changed(RECIPES[recipe](model), (_ADAMW if settings.get("optimizer") == "adamw" else {}) | settings)
+
+
+def changed(config: TrainConfig, settings: Mapping[str, Any]) -> TrainConfig:
+    """`config` with these settings. A length in epochs replaces one in steps, and the reverse."""
+    check_names(settings, setting_types())
+    has_length = settings.get("epochs") is not None or settings.get("steps") is not None
+    return replace(config, **{**dict.fromkeys(("epochs", "steps") if has_length else ()), **settings})

@@ -1,0 +1,142 @@
+"""One step of training or of inference: eager, compiled or captured. Neither reads from the device."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from tridet.models import Detector
+from tridet.structures import Batch, Detections
+from tridet.training.config import Precision
+from tridet.training.devices import autocast, compute_dtype, device_of
+from tridet.training.graphs import Graphed
+
+_COMPILED_SHAPES = 256  # PyTorch gives up after 8, and a loader's batches can have more shapes than that
+
+
+class TrainStep:
+    """`step(batch)` runs forward, backward and the optimiser, and returns the losses, still on the device.
+
+    Args:
+        model: Called as `model(batch, process_group)`, for a dict of losses. The batch is moved to its device.
+        clip_norm: The limit on the gradient's norm; 0 for none.
+        accumulate: Split each batch into this many passes, and average their gradients.
+        process_group: Average gradients and normalise losses over these ranks.
+        compile: Compile the model as one graph per shape.
+        capture: Replay the whole step as one CUDA graph per shape. Change the rate with `set_learning_rate`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        *,
+        precision: Precision = "auto",
+        clip_norm: float = 0.0,
+        accumulate: int = 1,
+        process_group: dist.ProcessGroup | None = None,
+        compile: bool = False,
+        capture: bool = False,
+    ) -> None:
+        if capture and process_group is not None:
+            raise ValueError("capture works in one process only: under torchrun, use compile alone")
+        self.optimizer, self.clip_norm, self.accumulate = optimizer, clip_norm, accumulate
+        self.process_group, self.device = process_group, device_of(model)
+        self.dtype = compute_dtype(precision, self.device)
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+        self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self._forward: Any = _Compiled(model) if compile else model
+        if process_group is not None:
+            self._forward = _data_parallel(self._forward, process_group)
+        self._graphed = Graphed(self._update, self.device) if capture else None
+        if capture:
+            for group in optimizer.param_groups:
+                group["lr"] = torch.as_tensor(group["lr"], dtype=torch.float32, device=self.device)
+                if "capturable" in group:
+                    group["capturable"] = True
+        optimizer.zero_grad()
+
+    def __call__(self, batch: Batch) -> dict[str, Tensor]:
+        if self._graphed is None:
+            return self._update(batch.to(self.device, non_blocking=True))
+        losses = self._graphed(batch)
+        torch.autograd.graph.increment_version(self._parameters)  # a replay changes them behind PyTorch's back
+        return losses
+
+    def _update(self, batch: Batch) -> dict[str, Tensor]:
+        passes = []
+        for number, part in enumerate(_parts(batch, self.accumulate), 1):
+            local = self.process_group is not None and number < self.accumulate
+            with self._forward.no_sync() if local else contextlib.nullcontext():
+                with autocast(self.device, self.dtype):
+                    losses = self._forward(part, self.process_group)
+                values = torch.stack(list(losses.values()))
+                if self.accumulate > 1:
+                    values = values / self.accumulate
+                self.scaler.scale(values.sum()).backward()
+            passes.append(values.detach())
+        if self.clip_norm:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self._parameters, self.clip_norm, foreach=self.device.type != "mps")
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return dict(zip(losses, sum(passes[1:], passes[0])))
+
+
+class InferenceStep:
+    """`step(batch)` is `model.predict(batch)`, with the options of `TrainStep`.
+
+    A captured step may hold weights that were derived from the model's: after those change, make a new step.
+    """
+
+    def __init__(
+        self, model: Detector, *, precision: Precision = "auto", compile: bool = False, capture: bool = False
+    ) -> None:
+        self.device = device_of(model)
+        self.dtype = compute_dtype(precision, self.device)
+        self._predict = _Compiled(model.predict) if compile else model.predict
+        self._graphed = Graphed(self._run, self.device) if capture else None
+
+    def __call__(self, batch: Batch) -> Detections:
+        batch = batch._replace(targets=None)
+        return self._run(batch.to(self.device, non_blocking=True)) if self._graphed is None else self._graphed(batch)
+
+    def _run(self, batch: Batch) -> Detections:
+        with autocast(self.device, self.dtype):
+            return self._predict(batch)
+
+
+class _Compiled(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = torch.compile(function, fullgraph=True, dynamic=False)
+
+    def forward(self, *arguments: Any) -> Any:
+        with torch._dynamo.config.patch(recompile_limit=_COMPILED_SHAPES):
+            return self.function(*arguments)
+
+
+def _data_parallel(model: nn.Module, group: dist.ProcessGroup) -> DistributedDataParallel:
+    """Buffers are not sent at every step: frozen ones never change, and training does not read batch statistics."""
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    return DistributedDataParallel(model, process_group=group, **options)
+
+
+def _parts(batch: Batch, count: int) -> list[Batch]:
+    images = len(batch.images)
+    if count < 1 or images % count:
+        raise ValueError(f"a batch of {images} images cannot be split into {count} equal passes")
+    if count == 1:
+        return [batch]
+    return [tree_map_only(Tensor, lambda rows, n=number: rows.chunk(count)[n], batch) for number in range(count)]
