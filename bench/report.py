@@ -17,6 +17,10 @@ def machine():
     return {"device": name, "threads": torch.get_num_threads(), "python": platform.python_version(), **versions}
 
 
+def describe_machine():
+    return ", ".join(f"{name} {value}" for name, value in machine().items())
+
+
 def _timing(row):
     text = f"{row['seconds'] * 1e3:.3f}"
     if row["items"]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 from pathlib import Path
+from typing import Any
 
 from tridet.cli.options import add_inference_arguments, inference_options
 from tridet.cli.output import print_json, print_line, print_scores
@@ -51,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
                     [f"the model does not know {len(unknown)} of the data's classes, such as {unknown[0]!r}"]
                 )
             with reporter.bar("detecting") as progress:
-                options = inference_options(arguments) | {"ranks": ranks, "progress": progress}
+                options: dict[str, Any] = inference_options(arguments) | {"ranks": ranks, "progress": progress}
                 evaluation = evaluate_model(checkpoint.model().to(device), split, **options)
         if ranks.rank > 0:
             return

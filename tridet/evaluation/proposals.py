@@ -28,7 +28,7 @@ def proposal_recall(split: Split, proposals: Results, limits: Sequence[int] = (1
         for limit in found:
             found[limit] += (_matched(overlaps[:, :limit])[:, None] >= _THRESHOLDS).sum(axis=0)
     total = max(1, int(split.is_object().sum()))
-    figures = {}
+    figures: dict[str, float] = {}
     for limit, counts in found.items():
         figures |= {f"recall50@{limit}": float(counts[0] / total), f"AR@{limit}": float(counts.mean() / total)}
     return figures

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +27,7 @@ class Convolution:
 
     def __init__(self, conv: nn.Conv2d) -> None:
         self.weight, self.bias = conv.weight, conv.bias
-        self.geometry = (conv.stride, conv.padding, conv.dilation, conv.groups)
+        self.geometry: tuple[Any, ...] = (conv.stride, conv.padding, conv.dilation, conv.groups)
         self.frozen: FrozenNorm | None = None
         self.group_norm: nn.GroupNorm | None = None
         self.relu = False

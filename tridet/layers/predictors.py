@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,7 @@ from tridet.layers.swap import can_bypass
 _GEOMETRY = ("in_channels", "kernel_size", "stride", "padding", "dilation")
 
 
-def is_plain_conv(conv: nn.Module) -> bool:
+def is_plain_conv(conv: Any) -> bool:
     """Whether `conv` is an unwatched, ungrouped, zero-padded convolution with a bias."""
     return can_bypass(conv, nn.Conv2d) and conv.groups == 1 and conv.padding_mode == "zeros" and conv.bias is not None
 

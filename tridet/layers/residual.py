@@ -27,7 +27,7 @@ def read_block(module: nn.Module) -> Block | None:
     """None unless `module` is a stock block, with frozen batch norm and nothing watching its parts."""
     if not isinstance(module, BasicBlock | Bottleneck):
         return None
-    parts: dict[str, nn.Module] = module._modules  # type: ignore[assignment]
+    parts: dict[str, nn.Module] = module._modules
     branch = []
     for depth in "123" if isinstance(module, Bottleneck) else "12":
         step = read_convolution([parts["conv" + depth], parts["bn" + depth], parts["relu"]])

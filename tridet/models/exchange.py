@@ -68,7 +68,7 @@ def from_torchvision(source: nn.Module | Mapping[str, Tensor], **overrides: Any)
         raise ValueError("the weights are not those of torchvision's FCOS or Faster R-CNN on a ResNet")
     frozen = "backbone.body.bn1.num_batches_tracked" not in weights
     settings = {"frozen_norm": frozen, "frozen_stages": 2 if frozen else 0}
-    options = settings | (_settings(source) if isinstance(source, nn.Module) else {})
+    options: dict[str, Any] = settings | (_settings(source) if isinstance(source, nn.Module) else {})
     for name, value in overrides.items():
         own = options.get(name)
         nested = dataclasses.asdict(own) if isinstance(own, FCOSConfig) else own

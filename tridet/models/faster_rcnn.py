@@ -104,7 +104,8 @@ class FasterRCNN(Detector):
         if part == "rpn":
             return losses
         if proposals is None:
-            proposals = rpn_proposals(*outputs.everywhere(), anchors, batch.image_sizes, rpn, training=True)
+            objectness, offsets = outputs.everywhere()
+            proposals = rpn_proposals(objectness, offsets, anchors, batch.image_sizes, rpn, training=True)
         samples = sample_proposals(proposals, targets, roi)
         class_logits, deltas = self.roi_heads(features, samples.boxes, samples.counts)
         return {**ops.roi_loss(class_logits, deltas, samples, roi.beta, process_group), **losses}
@@ -118,7 +119,8 @@ class FasterRCNN(Detector):
         features, padded_size = self.features(batch)
         (outputs, anchors), rpn = self.rpn(features, padded_size), self.config.rpn
         as_in_training = limit is not None and limit > rpn.test_post_nms
-        return features, rpn_proposals(*outputs.everywhere(), anchors, batch.image_sizes, rpn, as_in_training, limit)
+        objectness, deltas = outputs.everywhere()
+        return features, rpn_proposals(objectness, deltas, anchors, batch.image_sizes, rpn, as_in_training, limit)
 
     def _detect(self, batch: Batch) -> Detections:
         features, proposals = self._propose(batch)

@@ -52,17 +52,19 @@ class FCOS(Detector):
 
     def forward(self, batch: Batch, process_group: ProcessGroup | None = None) -> dict[str, Tensor]:
         """The losses of `ops.fcos_loss`."""
-        features, padded_size = self.features(batch)
+        (features, padded_size), config = self.features(batch), self.config
+        logits, distances, centerness = self.head(features)
         return ops.fcos_loss(
-            *(*self.head(features), targets_of(batch), self.config.strides, self.config.fcos, process_group),
+            *(logits, distances, centerness, targets_of(batch), config.strides, config.fcos, process_group),
             padded_size=padded_size,
             in_strides=self.in_strides,
         )
 
     def _detect(self, batch: Batch) -> Detections:
-        features, padded_size = self.features(batch)
+        (features, padded_size), config = self.features(batch), self.config
+        logits, distances, centerness = self.head(features)
         return fcos_detections(
-            *(*self.head(features), batch.image_sizes, self.config.strides, self.config.fcos),
+            *(logits, distances, centerness, batch.image_sizes, config.strides, config.fcos),
             padded_size=padded_size,
             in_strides=self.in_strides,
         )

@@ -30,7 +30,7 @@ def _greedy(
 
 
 def _unpadded(boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, on_triton: bool) -> Tensor:
-    if not on_triton or len(scores) == 0:
+    if not on_triton or scores.numel() == 0:
         return reference.nms(boxes, scores, groups, threshold)
     *_, indices, counts = _greedy(True, boxes[None], scores[None], groups, None, threshold, len(scores), False)
     return indices[0, : counts.item()]
@@ -46,7 +46,7 @@ _unpadded_op = register(
 def _prepared(values: Tensor) -> Tensor:
     if values.requires_grad:
         values = values.detach()
-    return (values if values.dtype == torch.float32 else widen(values)).contiguous()
+    return values if values.dtype == torch.float32 and values.is_contiguous() else widen(values).contiguous()
 
 
 def _checked(

@@ -51,11 +51,11 @@ def report(model: nn.Module) -> Report:
     found = Report([], {})
     for root, detector in _detectors(model):
         for path, module in detector.named_modules(prefix=root):
-            if module is getattr(detector, "backbone", None):
+            if path == f"{root}.backbone":
                 fused = any(isinstance(part, Swapped) for part in module.modules())
                 reason = None if fused else "it is custom" if is_foreign(module) else "none of its layers is fused"
             elif type(module) in _FAST.values():
-                reason = module.objection()  # type: ignore[operator]
+                reason = module.objection()
             elif isinstance(module, ops.MultiScaleRoIAlign):
                 reason = None
             elif isinstance(module, tuple(_FAST)) or path.rpartition(".")[2] in _NAMES:

@@ -46,5 +46,5 @@ class FastAnchorGenerator(Swapped, AnchorGenerator):
         return list(self.shared(image_list, feature_maps).repeat(len(image_list.image_sizes), 1, 1).unbind())
 
     def unswap(self) -> None:
-        vars(self).pop("_cells", None)
+        self.__dict__.pop("_cells", None)
         super().unswap()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -62,7 +63,7 @@ class FastTransform(Swapped, stock.GeneralizedRCNNTransform):
             # Normalising commutes with bilinear resizing, so it can wait for the whole batch.
             images = [
                 stock._resize_image_and_masks(image, self.min_size[choice], self.max_size, target, self.fixed_size)[0]
-                for image, choice, target in zip(images, choices, copies or [None] * len(images))
+                for image, choice, target in zip_longest(images, choices, copies)
             ]
         sizes = [(image.shape[1], image.shape[2]) for image in images]
         for key in ("boxes", "keypoints"):

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tridet.reference.rois import call_torchvision
 
-JOINT = 600  # up to this many boxes, one call for all groups is faster than one for each
-REACH = 2.0**16  # of coordinates and group numbers, within which float64 shifts groups apart with room to spare
+PACK = 160  # boxes for which a call costs as much as its work, so smaller groups share one
+APART = 2.0**17  # the shift from group to group: float64 has room for it beside float32's digits
 
 
 @functools.lru_cache(16)
@@ -22,37 +24,51 @@ def _thresholds(threshold: float) -> tuple[float, float]:
     return float(rounded), (float(rounded) + float(np.nextafter(rounded, np.float32(np.inf)))) / 2
 
 
-def _together(boxes: Tensor, scores: Tensor, groups: Tensor, threshold: float) -> Tensor | None:
-    """All groups in one call, each shifted to its own place; None if that could change a result."""
-    if not boxes.is_cpu or boxes.dtype != torch.float32 or threshold < 0 or len(scores) > JOINT:
-        return None
-    corners, places = boxes.numpy().astype(np.float64), groups.numpy()[:, None] * (2 * REACH)
-    if not (np.abs(corners).max() < REACH and np.abs(places).max() < 2 * REACH**2):
-        return None
-    return call_torchvision("nms", torch.from_numpy(corners + places), scores.double(), _thresholds(threshold)[1])
-
-
 def _ranks(order: Tensor, like: Tensor) -> Tensor:
     """Distinct scores that sort into `order`. They are float32's consecutive values, since it counts only to 2^24."""
     steps = torch.arange(2**30, 2**30 - len(order), -1, dtype=torch.int32, device=order.device).view(torch.float32)
     return torch.empty_like(like).index_copy_(0, order, steps.to(like.dtype))
 
 
+def _call(boxes: NDArray[Any], scores: NDArray[Any], threshold: float) -> NDArray[np.int64]:
+    return call_torchvision("nms", torch.from_numpy(boxes), torch.from_numpy(scores), threshold).numpy()
+
+
+def _by_group(boxes: NDArray[Any], scores: NDArray[Any], groups: NDArray[Any], threshold: float) -> NDArray[np.int64]:
+    """Groups that share a call are shifted apart in float64, which no realistic coordinate loses a digit to."""
+    limit, exact = _thresholds(threshold) if boxes.dtype == np.float32 else (threshold, -1.0)
+    can_share = exact >= 0 and np.abs(boxes).max() < APART / 2 and np.abs(groups).max() < APART / 2
+    if can_share and len(scores) <= 2 * PACK:
+        return _call(boxes + groups[:, None] * APART, scores.astype(np.float64), exact)
+    order = groups.argsort(kind="stable")
+    boxes, scores, groups = boxes[order], scores[order], groups[order]
+    kept, start = [], 0
+    while start < len(order):
+        end = groups.searchsorted(groups[min(start + PACK * can_share, len(order) - 1)], "right")
+        if groups[start] == groups[end - 1]:
+            found = _call(boxes[start:end], scores[start:end], limit)
+        else:
+            found = _call(
+                boxes[start:end] + groups[start:end, None] * APART, scores[start:end].astype(np.float64), exact
+            )
+        kept.append(found + start)
+        start = end
+    places = np.concatenate(kept)
+    return order[places[np.lexsort((order[places], -scores[places]))]]
+
+
 def nms(boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float) -> Tensor:
     """The kept indices, best first. Ties go to the lowest index, and NaN scores come last."""
-    if scores.dtype != boxes.dtype or math.isnan(scores.sum()):
+    if not boxes.is_cpu:
+        return nms(boxes.cpu(), scores.cpu(), None if groups is None else groups.cpu(), threshold).to(boxes.device)
+    values = scores.numpy()  # NumPy's calls cost a fraction of PyTorch's
+    if scores.dtype != boxes.dtype or (len(values) and math.isnan(values[values.argmax()])):
         scores = _ranks(scores.neg().argsort(stable=True), boxes[:, 0])
-    limit = _thresholds(threshold)[0] if boxes.dtype == torch.float32 else threshold
-    if groups is None or len(scores) == 0:
-        return call_torchvision("nms", boxes, scores, limit)
-    if (kept := _together(boxes, scores, groups, threshold)) is not None:
-        return kept
-    groups, order = groups.sort(stable=True)
-    sizes = groups.unique_consecutive(return_counts=True)[1].tolist()
-    parts = zip(order.split(sizes), boxes.index_select(0, order).split(sizes), scores[order].split(sizes))
-    found = [index[call_torchvision("nms", *own, limit)] if len(index) > 1 else index for index, *own in parts]
-    kept = torch.cat(found).sort().values
-    return kept[scores[kept].argsort(descending=True, stable=True)]
+    if groups is not None and len(values):
+        return torch.from_numpy(_by_group(boxes.numpy(), scores.numpy(), groups.numpy(), threshold))
+    return call_torchvision(
+        "nms", boxes, scores, _thresholds(threshold)[0] if boxes.dtype == torch.float32 else threshold
+    )
 
 
 def _best(boxes: Tensor, scores: Tensor, groups: Tensor | None, ranked: Tensor, threshold: float, limit: int) -> Tensor:
@@ -84,9 +100,9 @@ def greedy_nms(
         ranked = real[own[real].neg().argsort(stable=True)]
         kept = _best(boxes[image], own, None if groups is None else groups[image], ranked, threshold, limit)
         indices[image, : len(kept)] = kept
-    image, slot = (indices >= 0).nonzero(as_tuple=True)
-    index = indices[image, slot]
+    row, slot = (indices >= 0).nonzero(as_tuple=True)
+    index = indices[row, slot]
     results = boxes.new_zeros(images, limit, 4), scores.new_zeros(images, limit), torch.full_like(indices, -1)
-    results[0][image, slot], results[1][image, slot] = boxes[image, index], scores[image, index]
-    results[2][image, slot] = 0 if groups is None else groups[image, index]
+    results[0][row, slot], results[1][row, slot] = boxes[row, index], scores[row, index]
+    results[2][row, slot] = 0 if groups is None else groups[row, index]
     return [*results, indices, (indices >= 0).sum(1)]

@@ -23,7 +23,7 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
         raise ValueError(f"device must be auto, cpu, cuda, cuda:N or mps, got {name!r}")
     device = torch.device(kind)
     if kind == "cuda":
-        device = torch.device(kind, int(index or os.environ.get("LOCAL_RANK", 0)))
+        device = torch.device(kind, int(index or os.environ.get("LOCAL_RANK", "0")))
         if device.index >= torch.cuda.device_count():
             raise ValueError(f"there is no {device}: PyTorch finds {torch.cuda.device_count()} CUDA GPUs")
     if kind == "mps" and not torch.backends.mps.is_available():

@@ -65,7 +65,7 @@ def _scalar(value: Any, kind: type) -> Any:
         raise ValueError
     if kind is int and not float(value).is_integer():
         raise ValueError
-    return int(value) if kind is int and str(value).isdecimal() else kind(float(value))
+    return int(str(value)) if kind is int and str(value).isdecimal() else kind(float(value))
 
 
 def _untyped(value: Any) -> Any:

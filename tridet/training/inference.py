@@ -89,6 +89,7 @@ def run_model(
     )
 
     def propose(batch: Batch) -> Detections:
+        assert isinstance(model, models.FasterRCNN)
         with autocast(device, compute_dtype(precision, device)):
             return model.propose(batch.to(device, non_blocking=True), PROPOSALS)
 

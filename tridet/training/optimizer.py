@@ -32,13 +32,13 @@ def make_optimizer(model: nn.Module, config: TrainConfig | None = None) -> Optim
     else:
         optimizer = torch.optim.SGD(options, momentum=config.momentum, fused=True)
     # Left to itself, fused SGD starts its momentum uninitialised if fp16's loss scaler skips the first step.
-    for parameter in (parameter for parameters in groups.values() for parameter in parameters):
-        state = optimizer.state[parameter]
+    for weight in (weight for group in groups.values() for weight in group):
+        state = optimizer.state[weight]
         if config.optimizer == "adamw":
-            state["step"] = parameter.new_zeros((), dtype=torch.float32)
-            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
+            state["step"] = weight.new_zeros((), dtype=torch.float32)
+            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
         elif config.momentum:
-            state["momentum_buffer"] = torch.zeros_like(parameter)
+            state["momentum_buffer"] = torch.zeros_like(weight)
     return optimizer
 
 
@@ -67,7 +67,8 @@ class WeightAverage:
     """A copy of a model that follows its weights and batch statistics."""
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        self.model, self.decay = copy.deepcopy(model), decay
+        self.model: Any = copy.deepcopy(model)
+        self.decay = decay
         self._averages, self._sources = _changing(self.model), _changing(model)
 
     @torch.no_grad()

@@ -130,7 +130,7 @@ def _prepare(
         pin_memory=device.type == "cuda",
     )
     if device.type != "mps":  # the layout that the convolutions take, so no step has to transpose the weights
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
     loop = Loop(config, model.to(device), loader, splits.val, data, folder, ranks, reporter, run["step"] if run else 0)
     kernels = "Triton kernels" if uses_triton(torch.empty(0, device=device)) else "PyTorch ops"
     reporter.say(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -139,4 +140,5 @@ def _parts(batch: Batch, count: int) -> list[Batch]:
         raise ValueError(f"a batch of {images} images cannot be split into {count} equal passes")
     if count == 1:
         return [batch]
-    return [tree_map_only(Tensor, lambda rows, n=number: rows.chunk(count)[n], batch) for number in range(count)]
+    size = images // count
+    return [tree_map_only(Tensor, itemgetter(slice(first, first + size)), batch) for first in range(0, images, size)]

@@ -59,7 +59,7 @@ def folded_weights(setting: Setting) -> Call:
     shapes = (width, 3, 7, 7), (width, 64, 3, 3), (2 * width, width, 1, 1), (5, width, 3, 3)
     weights = [setting.randn(*shape).detach().float().requires_grad_() for shape in shapes]
     constants = [[_vector(setting, len(weight), 2).detach() for _ in range(4)] for weight in weights[:3]]
-    norms = [*[FrozenNorm(*own, 1e-5) for own in constants], None]  # type: ignore[call-arg]
+    norms = [*[FrozenNorm._make([*own, 1e-5]) for own in constants], None]
 
     def call() -> list[Tensor]:
         folded, shifts = zip(*fold_weights(weights, norms, setting.dtype))

@@ -1,0 +1,47 @@
+"""The manual's Python examples, its links, and the example script."""
+
+import re
+import runpy
+
+import pytest
+import torch
+from torchvision.models import detection
+
+from tests.support.processes import ROOT, as_flags
+from tridet.data import make_shapes
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for example in examples(page):
+        if "tridet.train(" in example:
+            pytest.importorskip("pycocotools")
+        exec(compile(example, page.name, "exec"), names)
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for path in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / path).exists(), path
+
+
+def test_the_fine_tuning_script_saves_weights_that_torchvision_loads(tmp_path, monkeypatch):
+    pytest.importorskip("pycocotools")
+    data = make_shapes(tmp_path, train=2, val=0)
+    files = {
+        "images": data / "train",
+        "labels": data / "annotations" / "instances_train.json",
+        "out": tmp_path / "w.pt",
+    }
+    monkeypatch.setattr("sys.argv", ["finetune", *as_flags(files), "--size", "64", "--scratch"])
+    assert runpy.run_path(ROOT / "examples" / "finetune_torchvision.py")["loss"].isfinite()
+    detection.fasterrcnn_resnet50_fpn(weights_backbone=None, num_classes=4).load_state_dict(torch.load(files["out"]))
