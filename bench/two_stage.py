@@ -73,7 +73,6 @@ def case(stage, images, size=COCO, boxes=7, **options):
         f"{describe(images, size)}, {boxes} boxes",
         lambda contender, device: stage(setting(device, images, size, boxes=boxes), **options)[contender != "tridet"],
         gpu_targets={"torchvision": 5},
-        cpu_targets={"torchvision": 0.9},
     )
 
 

@@ -11,6 +11,8 @@ from tridet.reference.box_coding import clip, decode
 from tridet.reference.dense_focal import by_anchor
 from tridet.reference.precision import widen
 
+FEW = 5000  # logits in a level, up to which scoring them all is faster than ranking anchors first
+
 
 def _score(logits: Tensor, quality: Tensor | None, rule: str, threshold: float) -> tuple[Tensor, Tensor]:
     """What ranks each logit, and whether it passes the threshold. `quality` is the center-ness."""
@@ -45,10 +47,16 @@ def _level_pairs(
     """Image, anchor, class and score of some pairs, in that order, among which are each image's `limit` best."""
     classes = level.shape[1] // per_cell
     logits = by_anchor(level, classes)
+    quality = None if centerness is None else widen(centerness.flatten(1)).sigmoid()
+    if level.numel() <= FEW:
+        scores, passes = _score(
+            widen(logits.flatten(1, 2)), None if quality is None else quality[..., None], rule, threshold
+        )
+        image, anchor, label = passes.nonzero(as_tuple=True)
+        return image, anchor, label, scores[passes]
     best = level.unflatten(1, (per_cell, classes)).amax(2)
     if best.isnan().any():
         best = level.nan_to_num(-torch.inf, torch.inf, -torch.inf).unflatten(1, (per_cell, classes)).amax(2)
-    quality = None if centerness is None else widen(centerness.flatten(1)).sigmoid()
     scores, passes = _score(widen(by_anchor(best, 1).flatten(1)), quality, rule, threshold)
     image, anchor = _leaders(scores, passes, limit)
     floor = scores.new_full((len(scores),), -torch.inf)
@@ -80,7 +88,7 @@ def dense_candidates(
     for number, level in enumerate(logits):
         quality = centerness[number] if centerness else None
         image, anchor, label, score = _level_pairs(level, quality, per_cell, limit, rule, threshold)
-        delta = by_anchor(deltas[number], 4)[image, anchor // per_cell, anchor % per_cell]
+        delta = by_anchor(deltas[number], 4).flatten(1, 2)[image, anchor]
         found.append((image * levels + number, anchor + start, label, score, delta))
         start += level.shape[2] * level.shape[3] * per_cell
     fields = [torch.cat(field) for field in zip(*found)]

@@ -8,43 +8,50 @@ import torch
 from torch import Tensor
 
 from tridet.fcos_config import FCOSLevel
-from tridet.structures import Targets, real_rows
+from tridet.structures import Targets, real_rows, upload
 
 BOXES_AT_ONCE = 64  # bounds the [B, boxes, L] intermediates
 
 
-def _axes(level: FCOSLevel, like: Tensor) -> tuple[Tensor, Tensor]:
-    x = level.offset + torch.arange(level.width, device=like.device, dtype=like.dtype) * level.step_x
-    return x, level.offset + torch.arange(level.height, device=like.device, dtype=like.dtype) * level.step_y
+def _lines(levels: Sequence[FCOSLevel], like: Tensor) -> tuple[Tensor, list[int]]:
+    """Every level's columns, then its rows: their axes, positions, radii and ranges as [5, P], and their numbers."""
+    runs = [
+        (count, [axis, level.offset, level.radius, level.lower, level.upper, step])
+        for level in levels
+        for axis, (count, step) in enumerate([(level.width, level.step_x), (level.height, level.step_y)])
+    ]
+    counts = [count for count, _ in runs]
+    rules = upload([rule for _, rule in runs], like.dtype, like.device)[..., None]
+    table = torch.cat([rule.expand(-1, count) for rule, count in zip(rules, counts)], 1)
+    table[1] += torch.cat([torch.arange(count, device=like.device) for count in counts]) * table[5]
+    return table[:5], counts
 
 
 def locations(levels: Sequence[FCOSLevel], like: Tensor) -> Tensor:
     """[L, 2] x and y, level by level and row by row."""
-    return torch.cat(
-        [torch.stack(torch.meshgrid(*_axes(level, like), indexing="xy"), -1).view(-1, 2) for level in levels]
-    )
+    table, counts = _lines(levels, like)
+    lines = table[1].split(counts)
+    grids = [(x.repeat(len(y)), y[:, None].expand(-1, len(x)).flatten()) for x, y in zip(lines[0::2], lines[1::2])]
+    return torch.stack([torch.cat(axis) for axis in zip(*grids)], 1)
 
 
 def _claims(targets: Targets, levels: Sequence[FCOSLevel], closed: bool) -> Iterator[tuple[slice, Tensor]]:
-    """Some of the boxes, and for those [B, n, L]: whether the box claims the location."""
-    within = torch.le if closed else torch.lt
-    axes, real = [_axes(level, targets.boxes) for level in levels], real_rows(targets)
+    """Some of the boxes, and for those [B, n, L]: whether the box claims the location.
 
-    def along(points: Tensor, start: Tensor, end: Tensor, level: FCOSLevel) -> tuple[Tensor, Tensor]:
-        """Every condition splits by axis: both axes must allow a location, and one must reach the range."""
-        size = torch.maximum(points - start, end - points)
-        central = (points - (start + end) * 0.5).abs() < level.radius
-        return (points > start) & (points < end) & central & within(size, level.upper), within(-size, -level.lower)
-
+    Every condition splits by axis: a location's row and column must both allow it, and one must reach the range.
+    """
+    within, real = torch.le if closed else torch.lt, real_rows(targets)
+    (axis, points, radius, lower, upper), counts = _lines(levels, targets.boxes)
     for first in range(0, real.shape[1], BOXES_AT_ONCE):
         rows = slice(first, first + BOXES_AT_ONCE)
-        x1, y1, x2, y2 = targets.boxes[:, rows, :, None].unbind(2)
-        claims = []
-        for level, (x, y) in zip(levels, axes):
-            (allowed_x, reaches_x), (allowed_y, reaches_y) = along(x, x1, x2, level), along(y, y1, y2, level)
-            allowed = (allowed_y & real[:, rows, None])[..., None] & allowed_x[..., None, :]
-            claims.append((allowed & (reaches_y[..., None] | reaches_x[..., None, :])).flatten(2))
-        yield rows, torch.cat(claims, 2)
+        start, end = targets.boxes[:, rows].unflatten(2, (2, 2)).index_select(3, axis.long()).unbind(2)
+        size, central = torch.maximum(points - start, end - points), (points - (start + end) * 0.5).abs() < radius
+        allows = (points > start) & (points < end) & central & within(size, upper) & real[:, rows, None]
+        votes = (allows.byte() << within(lower, size).byte()).split(counts, 2)  # 0 refuses, 1 allows, 2 reaches
+        yield (
+            rows,
+            torch.cat([(y[..., None] * x[..., None, :]).flatten(2) for x, y in zip(votes[0::2], votes[1::2])], 2) > 1,
+        )
 
 
 def choose_boxes(targets: Targets, levels: Sequence[FCOSLevel], closed: bool) -> Tensor:
