@@ -36,6 +36,8 @@ def all_cases():
     """(stage, case) for every row."""
     names = [module.name for module in pkgutil.iter_modules(bench.__path__)]
     modules = {
-        name: importlib.import_module(f"bench.{name}") for name in names if not name.startswith(("test", "conf"))
+        name: importlib.import_module(f"bench.{name}")
+        for name in names
+        if name not in ("conftest", "counts", "test_speed")
     }
     return [(case.stage or name, case) for name, module in modules.items() for case in getattr(module, "CASES", ())]

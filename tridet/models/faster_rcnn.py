@@ -52,9 +52,10 @@ class RoIHeads(nn.Module):
         self.config, self.strides = config.roi, config.strides[:4]  # the coarsest of five levels only proposes
         self.box_head = BoxHead(channels * config.roi.output_size**2, config.roi.width, config.roi.dropout)
         self.box_predictor = FastRCNNPredictor(config.roi.width, 1 + config.num_classes)
-        for layer, deviation in ((self.box_predictor.cls_score, 0.01), (self.box_predictor.bbox_pred, 0.001)):
-            nn.init.normal_(layer.weight, std=deviation)
-            nn.init.zeros_(layer.bias)
+        if config.backbone == "vgg16":  # the paper's start, which would starve layers that are not pretrained
+            for layer, deviation in ((self.box_predictor.cls_score, 0.01), (self.box_predictor.bbox_pred, 0.001)):
+                nn.init.normal_(layer.weight, std=deviation)
+                nn.init.zeros_(layer.bias)
 
     def forward(self, features: Sequence[Tensor], boxes: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
         """Class logits and per-class deltas for [B, R, 4] boxes, as rows. Background comes first."""

@@ -1,0 +1,76 @@
+"""Counts launches, host syncs and bytes with no GPU, and writes bench/results/counts.md: `python -m bench.counts`.
+
+Kernels run in the interpreter, so sizes are small. Launches and syncs do not depend on the image size, except in NMS.
+"""
+
+import os
+
+os.environ["TRITON_INTERPRET"] = "1"
+
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import tridet
+from bench import fcos_loss, postprocess, rois, steps, two_stage
+from bench.inputs import setting
+from tests.support.cost import measure
+
+CPU, SIZE = torch.device("cpu"), (128, 192)
+
+
+def stage(build, contender, images, **options):
+    return build(setting(CPU, images, SIZE), **options)[contender != "tridet"]
+
+
+def step(family, contender, images):
+    """An accelerated training step in bfloat16, forward and backward."""
+    options = {"rpn_post_nms_top_n_train": 64, "box_batch_size_per_image": 4} if "R-CNN" in family else {}
+    model, data = steps.stock_model(family, SIZE, **options), steps.inputs(family, setting(CPU, images, SIZE))
+    model = tridet.accelerate(model) if contender == "tridet" else model
+    if contender == "tridet":
+        getattr(model, "rpn", model).anchor_generator.cells()  # read once, at the first step
+
+    def call():
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = sum(model(*data).values())
+        loss.backward()
+
+    return call
+
+
+FLOAT32 = {"device": CPU, "size": SIZE, "dtype": torch.float32, "channels_last": True}
+ROWS = {
+    "FCOS assignment and losses": partial(fcos_loss.build, classes=80, boxes=7, **FLOAT32),
+    "FCOS post-processing": partial(stage, postprocess.fcos, classes=80),
+    "RPN matching, sampling, loss and proposals": partial(stage, two_stage.rpn),
+    "RoI matching, sampling and loss": partial(stage, two_stage.roi_training),
+    "Multi-scale RoIAlign": partial(rois.build, name="MultiScaleRoIAlign", rois=8, bins=7, channels=64, **FLOAT32),
+    "Faster R-CNN post-processing": partial(stage, postprocess.roi_head, classes=80),
+    **{f"{family} step, accelerated": partial(step, family) for family in ("FCOS", "Faster R-CNN")},
+}
+
+
+def cells(build, contender):
+    costs = []
+    for images in (2, 3):
+        torch.manual_seed(0)
+        call = build(contender=contender, images=images)
+        with tridet.backend("triton"):
+            costs.append(measure(call))
+    two, three = costs
+    return [f"{two.launches} (+{three.launches - two.launches})", two.syncs, f"{(three.bytes - two.bytes) / 1e6:.2f}"]
+
+
+if __name__ == "__main__":
+    lines = [
+        f"Counts for 2 images of {SIZE[0]}x{SIZE[1]}, torch {torch.__version__}. In brackets: launches for one more image.",
+        "",
+        "| Stage | Launches | Syncs | MB per image | torchvision: launches | Syncs | MB per image |",
+        "|---|---|---|---|---|---|---|",
+    ]
+    for name, build in ROWS.items():
+        lines.append("| " + " | ".join(map(str, [name, *cells(build, "tridet"), *cells(build, "torchvision")])) + " |")
+        print(lines[-1], flush=True)
+    (Path(__file__).parent / "results" / "counts.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
