@@ -65,7 +65,7 @@ def cells(build, contender):
 
 if __name__ == "__main__":
     lines = [
-        f"Counts for 2 images of {SIZE[0]}x{SIZE[1]}, torch {torch.__version__}. In brackets: launches for one more image.",
+        f"Counts for 2 images of {SIZE[0]}x{SIZE[1]}, torch {torch.__version__}. In brackets: one more image.",
         "",
         "| Stage | Launches | Syncs | MB per image | torchvision: launches | Syncs | MB per image |",
         "|---|---|---|---|---|---|---|",

@@ -26,9 +26,17 @@ def level_sizes(maps: Sequence[torch.Tensor]) -> tuple[tuple[float, ...], tuple[
 
 def new_maps(like: torch.Tensor, sizes: Sequence[int], channels_last: bool) -> list[torch.Tensor]:
     """Maps with the channels of `like`. `sizes` is the number of images, then each level's height and width."""
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    shapes = [(sizes[0], like.shape[1], *size) for size in zip(sizes[1::2], sizes[2::2])]
-    return [torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout) for shape in shapes]
+    return [_unfilled(like, (sizes[0], like.shape[1], *size), channels_last) for size in zip(sizes[1::2], sizes[2::2])]
+
+
+def _unfilled(like: torch.Tensor, shape: tuple[int, ...], channels_last: bool) -> torch.Tensor:
+    _, channels, height, width = shape
+    inner = (1, width * channels, channels) if channels_last else (height * width, width, 1)
+    strides = (channels * height * width, *inner)
+    if not torch.are_deterministic_algorithms_enabled():
+        return like.new_empty_strided(shape, strides)
+    storage = torch.UntypedStorage(shape[0] * strides[0] * like.itemsize, device=like.device)  # `empty` would fill it
+    return like.new_empty(0).set_(storage, 0, shape, strides)
 
 
 def count_blocks(heights: Sequence[float], widths: Sequence[float], per_cell: int, block: int) -> int:

@@ -97,7 +97,7 @@ def nms_sweep_kernel(
 ) -> None:
     image, lane = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
     base, sides = image * limit, tl.arange(0, 4)[None, :]
-    screened = tl.load(kept[4] + image, first > 0, 0).to(tl.int32)
+    screened = tl.where(first > 0, tl.load(kept[4] + image), 0).to(tl.int32)
     count, start = screened, first
     while (start < end) & (count < limit):
         real, index, box, group, score = _load_tile(inputs, image, start + lane, length, SCORED)

@@ -33,7 +33,7 @@ class Blocks(NamedTuple):
 
 def forward_blocks(shape: Sequence[int], maps_last: bool, padded: bool) -> Blocks:
     rois, channels, height, width = shape
-    bins, block = min(64, power_of_two(height * width)), min(64 if maps_last else 16, power_of_two(channels))
+    bins, block = min(64, power_of_two(max(2, height * width))), min(64 if maps_last else 16, power_of_two(channels))
     constants = {"CHANNELS": channels, "HEIGHT": height, "WIDTH": width, "BINS": bins, "BLOCK": block}
     grid = rois * cdiv(height * width, bins), cdiv(channels, block)
     return Blocks(grid, constants | {"MAPS_LAST": maps_last, "PADDED": padded})

@@ -10,7 +10,7 @@ from tests.support import stock
 from tests.support.compare import assert_same_detections, assert_same_training, losses_and_gradients
 from tests.support.cost import measure
 from tridet import Batch, models
-from tridet.training import InferenceStep, TrainStep, make_optimizer
+from tridet.training import InferenceStep, TrainStep, configure, make_optimizer
 
 FEW = {"rpn": {"train_post_nms": 6, "test_post_nms": 6, "train_pre_nms": 20, "samples": 8}, "roi": {"samples": 4}}
 TINY = pytest.mark.parametrize(("name", "options"), [("fcos_tiny", {"tower_depth": 1}), ("faster_rcnn_tiny", FEW)])
@@ -113,7 +113,8 @@ def test_a_captured_step_equals_an_eager_one(compiled, device):
     for fast in (False, True):
         torch.manual_seed(0)
         model, batches = shallow("fcos_tiny", {}, device), [batch_of(device, 1 + step % 2) for step in range(8)]
-        step = TrainStep(model, make_optimizer(model), precision="fp32", capture=fast, compile=fast and compiled)
+        optimizer = make_optimizer(model, configure(optimizer="sgd", lr=1e-3))
+        step = TrainStep(model, optimizer, precision="fp32", capture=fast, compile=fast and compiled)
         results.append([step(batch) for batch in batches])
     torch.testing.assert_close(*results, rtol=1e-2, atol=1e-3)
 

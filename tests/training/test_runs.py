@@ -44,10 +44,10 @@ def test_a_killed_run_resumes_bit_for_bit(settings, tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        {"optimizer": "adamw", "average": 0.9, "accumulate": 2, "train_sizes": (40, 48)},
+        {"optimizer": "sgd", "average": 0.9, "accumulate": 2, "train_sizes": (40, 48)},
         {**SMALL_RCNN, "recipe": "alternating", "steps": 2},
     ],
-    ids=["adamw", "alternating"],
+    ids=["sgd", "alternating"],
 )
 def test_a_paused_run_resumes_bit_for_bit(settings, options, tmp_path):
     settings |= {"device": "cpu", **options}
@@ -61,7 +61,7 @@ def test_a_run_is_never_overwritten_or_changed_unasked(settings):
     before = tridet.train(**settings, stop_after=1).checkpoint.read_bytes()
     with pytest.raises(FileExistsError, match="--resume"):
         tridet.train(**settings)
-    with pytest.raises(ValueError, match=r"lr was 0\.01 and is now 0\.5"):
+    with pytest.raises(ValueError, match=r"lr was \S+ and is now 0\.5"):
         tridet.train(**settings, lr=0.5, resume=True)
     with pytest.raises(ValueError, match="no data set"):
         tridet.train(**settings | {"data": "absent"}, overwrite=True)
@@ -70,7 +70,7 @@ def test_a_run_is_never_overwritten_or_changed_unasked(settings):
 
 def test_a_diverged_run_keeps_its_last_good_checkpoint(settings):
     with pytest.raises(Diverged, match=r"keeps step \d"):
-        tridet.train(**settings | {"steps": 30}, lr=1e6, clip_norm=0, checkpoint_every=1)
+        tridet.train(**settings | {"steps": 30}, optimizer="sgd", lr=1e6, clip_norm=0, checkpoint_every=1)
     assert all(value.isfinite().all() for value in tridet.load(settings["out"]).state_dict().values())
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 from tridet.cli.output import print_line, print_scores
 from tridet.data import load_dataset, make_shapes
@@ -13,15 +12,12 @@ from tridet.training import train
 from tridet.training.folder import RunFolder
 
 _SIZE = 96, 128
-_SETTINGS: dict[str, dict[str, Any]] = {
-    "fcos_tiny": {},
-    "faster_rcnn_tiny": {},
-}
+_OPTIONS = {"fcos_tiny": {}, "faster_rcnn_tiny": {"rpn": {"train_post_nms": 200}, "roi": {"samples": 64}}}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", default="runs/demo", metavar="DIR", help="default: runs/demo")
-    parser.add_argument("--model", default="fcos_tiny", choices=list(_SETTINGS), help="default: fcos_tiny")
+    parser.add_argument("--model", default="fcos_tiny", choices=list(_OPTIONS), help="default: fcos_tiny")
     parser.add_argument("--steps", type=int, default=192, metavar="N", help="default: %(default)s")
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: a CUDA GPU, if any)")
 
@@ -40,7 +36,8 @@ def run(arguments: argparse.Namespace) -> None:
         max_size=_SIZE[1],
         steps=arguments.steps,
         device=arguments.device,
-        **_SETTINGS[arguments.model],
+        lr=1e-3,
+        model_options=_OPTIONS[arguments.model],
     )
     assert result.evaluation is not None
     print_scores(result.evaluation.scores, result.evaluation.proposal_recall)

@@ -97,12 +97,13 @@ _VARIANTS: dict[str, dict[str, Any]] = {
         **_TINY,
         "rpn": RPNConfig(
             anchor_sizes=((16,), (32,), (64,), (128,), (256,)),
+            locations="cell",
             train_pre_nms=500,
             train_post_nms=500,
             test_pre_nms=500,
             test_post_nms=500,
         ),
-        "roi": RoIConfig(width=256, samples=128),
+        "roi": RoIConfig(width=256, samples=128, aligned=True),
     },
     "faster_rcnn_resnet50": {},
     # Ren et al., NeurIPS 2015

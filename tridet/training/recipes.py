@@ -9,7 +9,10 @@ from typing import Any
 from tridet.training.config import TrainConfig, setting_types
 from tridet.training.fields import check_names, converted
 
-_ADAMW = {"lr": 5e-4, "weight_decay": 0.05, "bias_decay": False}
+_OPTIMIZERS: dict[str, dict[str, Any]] = {
+    "adamw": {name: getattr(TrainConfig, name) for name in ("lr", "weight_decay", "bias_decay")},
+    "sgd": {"lr": 0.01, "weight_decay": 1e-4, "bias_decay": True},
+}
 
 
 def small(model: str) -> TrainConfig:
@@ -19,7 +22,7 @@ def small(model: str) -> TrainConfig:
 
 def paper(model: str) -> TrainConfig:
     """The published schedule of this model's family."""
-    common = TrainConfig(model=model, recipe="paper", decay="steps", clip_norm=0)
+    common = TrainConfig(model=model, recipe="paper", decay="steps", clip_norm=0, optimizer="sgd", **_OPTIMIZERS["sgd"])
     if model == "faster_rcnn_vgg16":  # Ren et al.: 60k steps at 0.001, then 20k at 0.0001
         return replace(
             common, steps=80_000, batch_size=1, lr=0.001, warmup_steps=0, decay_at=(0.75,), weight_decay=5e-4
@@ -51,7 +54,9 @@ def configure(**settings: Any) -> TrainConfig:
         converted(name, settings.get(name, getattr(TrainConfig, name)), setting_types()[name])
         for name in ("recipe", "model")
     )
-    return changed(RECIPES[recipe](model), (_ADAMW if settings.get("optimizer") == "adamw" else {}) | settings)
+    config = RECIPES[recipe](model)
+    other = settings.get("optimizer", config.optimizer) != config.optimizer
+    return changed(config, (_OPTIMIZERS.get(settings["optimizer"], {}) if other else {}) | settings)
 
 
 def changed(config: TrainConfig, settings: Mapping[str, Any]) -> TrainConfig:
