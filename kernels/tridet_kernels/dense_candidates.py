@@ -15,6 +15,7 @@ from tridet_kernels.box_coding import clip, decode
 from tridet_kernels.box_math import as_rows, load_rows
 from tridet_kernels.launch import cdiv, kernel, power_of_two, warps
 from tridet_kernels.levels import count_blocks, floats, level_sizes, load_four, locate, map_offset, pick
+from tridet_kernels.ordering import mirror_negatives, sort_key
 
 ANCHORS = tl.constexpr(256)  # per program
 PAIRS = tl.constexpr(1024)
@@ -36,15 +37,12 @@ def _rank(
             if RULE == "class_sqrt" or RULE == "score_sqrt":
                 score = tl.sqrt_rn(score)
         passes = ((score if RULE == "score" or RULE == "score_sqrt" else probability) > threshold) & (score == score)
-    bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True))
-    bits = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)  # now they sort as the floats do
-    return tl.where(real & passes, (bits.to(tl.int64) << 32) | (0x7FFFFFFF - index).to(tl.int64), NOTHING)
+    return tl.where(real & passes, (sort_key(score).to(tl.int64) << 32) | (0x7FFFFFFF - index).to(tl.int64), NOTHING)
 
 
 @triton.jit
 def _unrank(rank: tl.tensor) -> tl.tuple:
-    bits = (rank >> 32).to(tl.int32)
-    score = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.float32, bitcast=True)
+    score = mirror_negatives((rank >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
     return score, (0x7FFFFFFF - (rank & 0x7FFFFFFF)).to(tl.int32)
 
 

@@ -25,7 +25,8 @@ class Kernel:
     """A JIT function and its configs. Launch it as `kernel[grid](*arguments, **constants)`.
 
     Run-time arguments are positional, and the first is the tensor (or tuple of tensors) whose dtype and device
-    matter. Constants are keywords. Those two, and whether the launch is small or large, are the tuning key.
+    matter. Constants are keywords. The tuning key is those two, which arguments are None, and whether the
+    launch is small or large.
     """
 
     def __init__(self, fn: Any, configs: Sequence[triton.Config], in_place: Sequence[str], exact: bool) -> None:
@@ -59,7 +60,8 @@ class Kernel:
         """The config for this launch, tuning first if it is the first large one of its kind."""
         if programs < TUNING_PROGRAMS or len(self.configs) == 1 or torch.are_deterministic_algorithms_enabled():
             return self.default
-        key = (first.device, first.dtype, *constants.items())
+        absent = tuple([index for index, value in enumerate(arguments) if value is None])
+        key = (first.device, first.dtype, ("absent", absent), *constants.items())
         if key not in self.tuned:
             shipped = measured_configs(first.device).get(self.fn.__name__, {}).get(variant_name(key))
             if shipped is not None and shipped in [config.all_kwargs() for config in self.configs]:

@@ -13,10 +13,17 @@ import triton.language as tl
 
 from tridet_kernels.box_math import as_rows, load_rows, overlap
 from tridet_kernels.launch import cdiv, kernel
+from tridet_kernels.ordering import sort_key
 
 TILE = tl.constexpr(64)
 CHUNK = tl.constexpr(1024)
 SPAN = tl.constexpr(512)  # kept boxes that one program of the screening tests; a sweep carries this many alone
+
+
+@kernel()
+def nms_keys_kernel(scores: tl.tensor, keys: tl.tensor, count: tl.int64) -> None:
+    index = tl.program_id(0).to(tl.int64) * CHUNK + tl.arange(0, CHUNK)
+    tl.store(keys + index, sort_key(tl.load(scores + index, index < count)), index < count)
 
 
 @triton.jit
@@ -143,7 +150,9 @@ def greedy_nms(
     scored: bool,
 ) -> list[torch.Tensor]:
     images, length = scores.shape
-    order = scores.neg().sort(dim=1, stable=True).indices  # ascending, so that NaN comes last
+    keys = torch.empty_like(scores, dtype=torch.int64 if scores.dtype == torch.float64 else torch.int32)
+    nms_keys_kernel[(cdiv(keys.numel(), CHUNK.value),)](scores, keys, keys.numel())
+    order = keys.sort(dim=1, descending=True, stable=True).indices
     inputs, each = (boxes, scores, groups, counts, order), (images, limit)
     kept = boxes.new_empty((*each, 4)), scores.new_empty(each), *map(order.new_empty, (each, each, (images,)))
     chunked = limit > SPAN.value and length > CHUNK.value

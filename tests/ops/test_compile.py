@@ -85,4 +85,8 @@ def test_fakes_and_schemas(workload, kernels, device):
         for tensor in tree_leaves(arguments):
             if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
                 tensor.nan_to_num_()
-        torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_faketensor"))
+        # Tracing with dynamic shapes is slow, so only the RoI ops get the whole check.
+        quick = {"test_utils": ("test_schema", "test_faketensor")}
+        torch.library.opcheck(
+            op, arguments, **{} if op.name().startswith(("tridet::roi_align", "tridet::roi_pool")) else quick
+        )

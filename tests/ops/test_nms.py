@@ -117,3 +117,11 @@ def test_bad_arguments():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_nan_of_either_sign_ranks_last_in_a_long_row(dtype, backend, device):
+    """A GPU sorts long rows by their bits."""
+    boxes = torch.tensor([[3.0 * index, 0, 3 * index + 1, 1] for index in range(300)], device=device)
+    scores = torch.tensor([torch.nan, -torch.nan, -torch.inf] * 100, dtype=dtype, device=device)
+    assert ops.nms(boxes, scores, 0.5).tolist() == sorted(range(300), key=lambda index: index % 3 != 2)

@@ -215,3 +215,10 @@ def test_bad_arguments(name):
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             getattr(ops, name)(*arguments)
+
+
+def test_multiscale_uses_scales_that_were_set_by_hand(device):
+    pools, inputs = [home.MultiScaleRoIAlign(["1"], 2, 2) for home in (ops, torchvision.ops)], pyramid(device)
+    for pool in pools:
+        pool.scales, pool.map_levels = [1 / 14], torchvision.ops.poolers.LevelMapper(3, 3)
+    assert_near(*(pool(*inputs) for pool in pools))

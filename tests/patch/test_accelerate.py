@@ -15,6 +15,7 @@ from tests.support import stock
 from tests.support.compare import assert_same_detections, assert_same_training, losses_and_gradients
 from tridet.patch import report
 
+pytestmark = pytest.mark.filterwarnings("ignore:tridet leaves")
 each_family = pytest.mark.parametrize("family", ["fcos", "retinanet", "mask_rcnn"])
 
 
@@ -83,12 +84,22 @@ class Flattening(nn.Module):
         return self.body(x.view(-1).view(x.shape))
 
 
+class Viewing(Flattening):
+    def forward(self, maps):
+        return self.body([x.view(-1).view(x.shape) for x in maps])
+
+    def compute_loss(self, *inputs):
+        return self.body.compute_loss(*inputs)
+
+
 @pytest.mark.parametrize(
     ("family", "change", "part"),
     [
         ("faster_rcnn", lambda model: setattr(model.roi_heads, "__class__", Doubling), "model.roi_heads"),
         ("faster_rcnn", lambda model: setattr(model.rpn, "proposal_matcher", Strict(0.7, 0.3, True)), "model.rpn"),
         ("retinanet", lambda model: setattr(model, "proposal_matcher", Strict(0.5, 0.4, True)), "model"),
+        ("retinanet", lambda model: setattr(model, "head", Viewing(model.head)), "model"),
+        ("retinanet", lambda model: setattr(model.box_coder, "bbox_xform_clip", 0.01), "model"),
         ("fcos", lambda model: setattr(model, "__class__", Wrapped), "model"),
         ("fcos", lambda model: setattr(model, "backbone", Flattening(model.backbone)), "model.backbone"),
     ],
@@ -104,7 +115,8 @@ def test_a_custom_part_is_left_alone_and_named(family, change, part):
 def test_a_replaced_global_loss_is_still_used(monkeypatch):
     fast = tridet.accelerate(stock.rcnn())
     monkeypatch.setattr(roi_heads, "fastrcnn_loss", lambda *_: (torch.tensor(7.0), torch.tensor(8.0)))
-    assert fast(*stock.batch("cpu"))["loss_classifier"] == 7
+    with pytest.warns(UserWarning, match="leaves RoIHeads alone"):
+        assert fast(*stock.batch("cpu"))["loss_classifier"] == 7
     assert report(fast).left_alone == {"model.roi_heads": "torchvision's fastrcnn_loss was replaced"}
 
 
@@ -144,3 +156,36 @@ def test_bad_targets_name_their_image(family):
 def test_nothing_to_accelerate():
     with pytest.raises(ValueError, match="ResNet has nothing to accelerate"):
         tridet.accelerate(resnet18())
+
+
+@pytest.mark.parametrize(
+    "path", ["backbone.body.layer1.1.bn3", "backbone.fpn.layer_blocks.0", "rpn.head.conv", "roi_heads.box_head"]
+)
+def test_a_custom_module_deep_inside_gets_nchw(path):
+    model = stock.rcnn()
+    model.set_submodule(path, Flattening(model.get_submodule(path)))
+    assert_equivalent(tridet.accelerate(copy.deepcopy(model)), model)
+
+
+def test_compiling_or_wrapping_forward_keeps_it_accelerated():
+    fast = tridet.accelerate(stock.fcos())
+    fast.head.compile()
+    fast.forward = torch.autocast("cpu")(fast.forward)
+    assert not report(fast).left_alone
+
+
+@each_family
+def test_losses_can_be_weighted_in_place(family, backend, device):
+    losses = tridet.accelerate(stock.FAMILIES[family]().to(device))(*stock.batch(device, 1))
+    for name in losses:
+        losses[name] *= 2
+    assert sum(losses.values()).requires_grad
+
+
+@pytest.mark.parametrize("family", ["retinanet", "faster_rcnn"])
+def test_a_background_image_with_a_label_and_no_limit_on_detections(family):
+    model, (images, targets) = stock.FAMILIES[family](), stock.batch("cpu", empty=True)
+    getattr(model, "roi_heads", model).detections_per_img = 10**12
+    fast, targets[1]["labels"] = tridet.accelerate(copy.deepcopy(model)), torch.zeros(1, dtype=torch.int64)
+    torch.testing.assert_close(fast(images, targets), model(images, targets))
+    assert_equivalent(fast, model)

@@ -36,7 +36,6 @@ def run(arguments: argparse.Namespace) -> None:
         max_size=_SIZE[1],
         steps=arguments.steps,
         device=arguments.device,
-        lr=1e-3,
         model_options=_OPTIONS[arguments.model],
     )
     assert result.evaluation is not None

@@ -111,4 +111,4 @@ def rpn_proposals(
         weights=config.weights,
     )
     limit = limit or (config.train_post_nms if training else config.test_post_nms)
-    return keep_best(*candidates, config.nms_threshold, min(limit, candidates.scores.shape[1]))
+    return keep_best(*candidates, config.nms_threshold, limit)

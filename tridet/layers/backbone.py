@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchvision.models._utils import IntermediateLayerGetter
 
 from tridet.layers.convolution import read_convolution
+from tridet.layers.layout import laid_out_like
 from tridet.layers.pyramid import FusedFeaturePyramidNetwork
 from tridet.layers.residual import FusedBasicBlock, FusedBottleneck
 from tridet.layers.sequence import FusedSequential, flatten, run_levels
@@ -16,12 +17,12 @@ from tridet.layers.swap import Swapped, is_foreign, swap
 
 class FusedLayerGetter(Swapped, IntermediateLayerGetter):
     def forward(self, x: Tensor) -> dict[str, Tensor]:
-        outputs, pending = OrderedDict(), []
+        source, outputs, pending = x, OrderedDict(), []
         for name, module in self.items():
             pending.append(module)
             if name in self.return_layers:
                 [x], pending = run_levels(pending, [x]), []
-                outputs[self.return_layers[name]] = x
+                outputs[self.return_layers[name]] = laid_out_like(source, x)
         run_levels(pending, [x])
         return outputs
 

@@ -28,3 +28,8 @@ def fastest_layout(weight: Tensor, levels: Sequence[Tensor]) -> torch.memory_for
 def is_batch(x: object) -> bool:
     """Whether `x` is what fused layers take: a [B, C, H, W] tensor, and not for instance a symbol of `torch.fx`."""
     return isinstance(x, Tensor) and x.dim() == 4
+
+
+def laid_out_like(source: Tensor, result: Tensor) -> Tensor:
+    """A fused module answers NCHW with NCHW, as the stock one does, since its caller may depend on that."""
+    return result.contiguous() if is_batch(source) and is_batch(result) and source.is_contiguous() else result

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tridet.layers.precision import compute_dtype
+from tridet.layers.sequence import run_levels
 from tridet.layers.swap import can_bypass
 
 _GEOMETRY = ("in_channels", "kernel_size", "stride", "padding", "dilation")
@@ -24,7 +25,7 @@ def run_side_by_side(convs: Sequence[nn.Conv2d], levels: Sequence[Tensor]) -> li
     """Each convolution's output on each level. They run as one where they can, which reads a level once."""
     first = convs[0]
     if not all(is_plain_conv(conv) and all(getattr(conv, n) == getattr(first, n) for n in _GEOMETRY) for conv in convs):
-        return [[conv(level) for level in levels] for conv in convs]
+        return [run_levels([conv], levels) for conv in convs]
     dtype, widths = compute_dtype(levels[0]), [conv.out_channels for conv in convs]
     weight = torch.cat([conv.weight for conv in convs]).to(dtype, memory_format=torch.channels_last)
     bias = torch.cat([conv.bias for conv in convs if conv.bias is not None]).to(dtype)

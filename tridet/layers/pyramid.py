@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelP6P7
 
 from tridet.layers.convolution import Convolution, fold_together
-from tridet.layers.layout import is_batch
+from tridet.layers.layout import is_batch, laid_out_like
 from tridet.layers.sequence import read_steps
 from tridet.layers.swap import Swapped, can_bypass
 
@@ -44,5 +44,5 @@ class FusedFeaturePyramidNetwork(Swapped, FeaturePyramidNetwork):
             [p6] = steps[-2]([outputs[-1] if extra.use_P5 else inputs[-1]])
             outputs, names = [*outputs, p6, *steps[-1]([p6.relu()])], [*names, "p6", "p7"]
         elif extra is not None:
-            outputs, names = extra(outputs, inputs, names)
-        return OrderedDict(zip(names, outputs))
+            outputs, names = extra([laid_out_like(inputs[0], level) for level in outputs], inputs, names)
+        return OrderedDict(zip(names, [laid_out_like(inputs[0], level) for level in outputs]))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from tridet.layers.convolution import Convolution, fold_together, read_convolution
-from tridet.layers.layout import fastest_layout, is_batch
+from tridet.layers.layout import is_batch, laid_out_like
 from tridet.layers.swap import Swapped, can_bypass
 
 
@@ -72,9 +72,7 @@ def _forward(module: BasicBlock | Bottleneck, x: Tensor, stock: type[nn.Module])
     block = read_block(module)
     if block is not None:
         fold_together(block.convolutions())
-        return Stage(block)([x])[0]
-    if type(module.conv2) is nn.Conv2d:
-        x = x.contiguous(memory_format=fastest_layout(module.conv2.weight, [x]))
+        return laid_out_like(x, Stage(block)([x])[0])
     return stock.forward(module, x)
 
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-import torch
 from torch import Tensor, nn
 from torchvision.ops import Conv2dNormActivation
 
 from tridet.layers.convolution import Convolution, fold_together, read_convolution
-from tridet.layers.layout import is_batch
+from tridet.layers.layout import is_batch, laid_out_like
 from tridet.layers.residual import FusedBasicBlock, FusedBottleneck, Stage, read_block
-from tridet.layers.swap import Swapped, can_bypass, is_foreign
+from tridet.layers.swap import Swapped, can_bypass, holds_foreign
 
 Step = Convolution | Stage | nn.Module
 
@@ -56,8 +55,7 @@ def _alike(levels: Sequence[Tensor]) -> bool:
 
 
 def _call(module: nn.Module, level: Tensor) -> Tensor:
-    # Someone else's module may `view` its input in a way that only NCHW allows.
-    return module(level.contiguous() if is_foreign(module) and isinstance(level, torch.Tensor) else level)
+    return module(level.contiguous() if isinstance(level, Tensor) and holds_foreign(module) else level)
 
 
 def run_levels(modules: Iterable[nn.Module], levels: Sequence[Tensor]) -> list[Tensor]:
@@ -80,4 +78,4 @@ def run_levels(modules: Iterable[nn.Module], levels: Sequence[Tensor]) -> list[T
 
 class FusedSequential(Swapped, nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
-        return run_levels(self, [input])[0]
+        return laid_out_like(input, run_levels(self, [input])[0])

@@ -30,9 +30,10 @@ def unswap_all(root: nn.Module) -> None:
             module.unswap()
 
 
-def has_own_methods(module: object) -> bool:
-    """Whether a method was replaced on this instance."""
-    return any(callable(value) and hasattr(type(module), name) for name, value in vars(module).items())
+def has_own_methods(module: object, *ignored: str) -> bool:
+    """Whether a method was replaced on this instance. `Module.compile` does not count."""
+    names = [name for name, value in vars(module).items() if callable(value) and hasattr(type(module), name)]
+    return any(name != "_compiled_call_impl" and name not in ignored for name in names)
 
 
 def can_bypass(module: nn.Module, *types: type) -> bool:
@@ -51,3 +52,8 @@ def can_bypass(module: nn.Module, *types: type) -> bool:
 def is_foreign(module: object) -> bool:
     """Whether its class is from neither PyTorch, torchvision nor tridet, so that nothing can be assumed of it."""
     return not type(module).__module__.startswith(("torch.", "torchvision.", "tridet."))
+
+
+def holds_foreign(module: nn.Module) -> bool:
+    """Whether it is or holds such a module, which may `view` its input in a way that only NCHW allows."""
+    return is_foreign(module) or any(holds_foreign(part) for part in module._modules.values() if part is not None)

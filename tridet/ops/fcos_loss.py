@@ -116,4 +116,4 @@ def fcos_loss(
     else:
         sums, counts = reference.fcos_loss(class_logits, distances, centerness, targets, levels, config)
     names = ("classification", "bbox_regression", "bbox_ctrness")[: 3 if centerness else 2]
-    return dict(zip(names, normalise(sums, counts, process_group).unbind()))
+    return dict(zip(names, normalise(sums, counts, process_group)))

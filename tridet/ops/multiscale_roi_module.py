@@ -67,7 +67,9 @@ def pool_named_maps(
     if not names:
         raise ValueError(f"none of featmap_names {list(module.featmap_names)} is among the maps {list(x)}")
     features = [x[name] for name in names]
-    if strides is None:
+    if strides is None and module.scales is not None:  # torchvision's way to give them
+        strides = [1 / scale for scale in module.scales]
+    elif strides is None:
         strides = infer_strides(features, image_shapes)
     else:
         strides = [strides[module.featmap_names.index(name)] for name in names]

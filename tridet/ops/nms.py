@@ -122,9 +122,10 @@ def padded_nms(
 
 
 def keep_best(boxes: Tensor, scores: Tensor, labels: Tensor, iou_threshold: float, max_output: int) -> Detections:
-    """The survivors of `padded_nms` themselves. A NaN score marks padding."""
+    """The survivors of `padded_nms` themselves, padded to `max_output` or to N. A NaN score marks padding."""
     boxes, scores, groups, threshold = _checked(boxes, scores, labels, iou_threshold, ("B", "N"))
-    *kept, _, counts = _greedy(uses_triton(boxes), boxes, scores, groups, None, threshold, _limit(max_output), True)
+    limit = min(_limit(max_output), max(1, scores.shape[1]))
+    *kept, _, counts = _greedy(uses_triton(boxes), boxes, scores, groups, None, threshold, limit, True)
     return Detections(*kept, counts)  # type: ignore[call-arg]
 
 

@@ -94,6 +94,6 @@ def retinanet_loss(
         losses = _RetinaNetLoss.apply((*options, logits_last, deltas_last), *class_logits, *deltas, *assignment)
     else:
         losses = reference.retinanet_loss(class_logits, deltas, assignment, *options)
-    classification, regression = losses.unbind()
+    classification, regression = torch.ops.aten.unbind_copy.int(losses)
     unknown = unknown_label(targets, first.shape[1] // per_cell)
     return {"classification": classification.masked_fill(unknown, torch.nan), "bbox_regression": regression}

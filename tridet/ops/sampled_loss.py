@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ class _SampledLoss(torch.autograd.Function):
 
 def _losses(
     logits: Tensor, deltas: Tensor, samples: Samples, beta: float, softmax: bool, group: ProcessGroup | None
-) -> tuple[Tensor, ...]:
+) -> Sequence[Tensor]:
     rows = samples.matches.numel()
     check_tensor("logits", logits, (rows, "K"), samples.matches)
     check_tensor("deltas", deltas, (rows, 4 * logits.shape[1]), samples.matches)
@@ -64,7 +65,7 @@ def _losses(
         sums, counts = _SampledLoss.apply(float(beta), softmax, *[tensor.contiguous() for tensor in inputs])
     else:
         sums, counts = reference.sampled_loss(*inputs, beta, softmax)
-    return normalise(sums, counts, group).unbind()
+    return normalise(sums, counts, group)
 
 
 def rpn_loss(

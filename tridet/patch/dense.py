@@ -17,7 +17,7 @@ from tridet.layers.fcos_head import fcos_outputs
 from tridet.layers.swap import Swapped
 from tridet.patch.anchors import FastAnchorGenerator
 from tridet.patch.inputs import Inputs, prepare, run_backbone
-from tridet.patch.parts import objection_to
+from tridet.patch.parts import objection_to, stands_aside
 from tridet.patch.transform import Dicts
 from tridet.structures import Detections
 
@@ -62,7 +62,7 @@ class FastFCOS(Swapped, fcos.FCOS):
         return None if square else "its anchors are not one square per location"
 
     def forward(self, images: list[Tensor], targets: Dicts | None = None) -> dict[str, Tensor] | Dicts:
-        return super().forward(images, targets) if self.objection() else _forward(self, images, targets)
+        return super().forward(images, targets) if stands_aside(self) else _forward(self, images, targets)
 
     def run(self, batch: ImageList, features: list[Tensor], inputs: Inputs) -> dict[str, Tensor] | Detections:
         logits, distances, centerness = fcos_outputs(self.head, features)
@@ -80,7 +80,7 @@ class FastRetinaNet(Swapped, retinanet.RetinaNet):
         return reason or self.anchor_generator.objection()
 
     def forward(self, images: list[Tensor], targets: Dicts | None = None) -> dict[str, Tensor] | Dicts:
-        return super().forward(images, targets) if self.objection() else _forward(self, images, targets)
+        return super().forward(images, targets) if stands_aside(self) else _forward(self, images, targets)
 
     def run(self, batch: ImageList, features: list[Tensor], inputs: Inputs) -> dict[str, Tensor] | Detections:
         classifier, regressor, matcher = self.head.classification_head, self.head.regression_head, self.proposal_matcher

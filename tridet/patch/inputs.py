@@ -10,9 +10,19 @@ from torch import Tensor, nn
 from torchvision.models.detection.image_list import ImageList
 
 from tridet.layers import compute_dtype
-from tridet.layers.swap import is_foreign
+from tridet.layers.swap import holds_foreign
 from tridet.patch.transform import Dicts, FastTransform
 from tridet.structures import Targets, as_targets, real_rows, upload
+
+
+def _tidied(target: dict[str, Tensor]) -> dict[str, Tensor]:
+    """torchvision never reads labels beyond the boxes, and scripts often give a background image one."""
+    labels, count = target.get("labels"), len(target["boxes"])
+    return (
+        {**target, "labels": labels.flatten()[:count]}
+        if isinstance(labels, Tensor) and labels.shape != (count,)
+        else target
+    )
 
 
 class Inputs:
@@ -24,7 +34,7 @@ class Inputs:
     def __init__(self, image_sizes: Sequence[Sequence[int]], targets: Dicts | None, device: torch.device) -> None:
         self.image_shapes, self.sizes = image_sizes, upload(image_sizes, torch.int64, device)
         self.targets = targets
-        self._padded = None if targets is None else as_targets(targets, len(image_sizes), device)
+        self._padded = None if targets is None else as_targets(list(map(_tidied, targets)), len(image_sizes), device)
         self._faults: Tensor | None = None
 
     @property
@@ -67,7 +77,7 @@ def prepare(model: Any, images: Sequence[Tensor], targets: Dicts | None) -> tupl
             torch._assert(isinstance(boxes, Tensor), f"Expected target boxes to be of type Tensor, got {type(boxes)}.")
             fits = boxes.dim() == 2 and boxes.shape[1] == 4
             torch._assert(fits, f"Expected target boxes to be a tensor of shape [N, 4], got {boxes.shape}.")
-    if type(model.transform) is FastTransform and len(images) and not is_foreign(model.backbone):
+    if type(model.transform) is FastTransform and len(images) and not holds_foreign(model.backbone):
         batch, targets = model.transform(images, targets, dtype=compute_dtype(images[0]))
     else:
         batch, targets = model.transform(images, targets)
@@ -75,9 +85,9 @@ def prepare(model: Any, images: Sequence[Tensor], targets: Dicts | None) -> tupl
 
 
 def run_backbone(backbone: nn.Module, batch: ImageList, *consumers: nn.Module) -> dict[str, Tensor]:
-    """The maps by name. Someone else's module may `view` them in a way that only NCHW allows."""
+    """The maps by name. They are NCHW if one of the `consumers` is someone else's."""
     features = backbone(batch.tensors)
     features = {"0": features} if isinstance(features, Tensor) else features
-    if any(map(is_foreign, consumers)):
+    if any(map(holds_foreign, consumers)):
         return type(features)((name, level.contiguous()) for name, level in features.items())
     return features

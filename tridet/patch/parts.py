@@ -5,13 +5,16 @@ This is asked at every call, since users replace parts and add hooks after `acce
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from functools import reduce
 from types import FunctionType, ModuleType
+from typing import Any
 
 from torch import nn
 
 from tridet.layers.swap import Swapped, can_bypass, has_own_methods
+from tridet.reference.box_coding import MAX_LOG_RATIO
 
 
 def _is_torchvisions(function: object) -> bool:
@@ -25,9 +28,9 @@ def was_patched(stock: type) -> bool:
     return not all(_is_torchvisions(value) for value in vars(stock).values() if isinstance(value, FunctionType))
 
 
-def _has_other_methods(part: object) -> bool:
+def _has_other_methods(part: object, *ignored: str) -> bool:
     stock = type(part).__bases__[1] if isinstance(part, Swapped) else type(part)
-    return has_own_methods(part) or was_patched(stock)
+    return has_own_methods(part, *ignored) or was_patched(stock)
 
 
 def objection_to(
@@ -39,18 +42,27 @@ def objection_to(
         parts: By path, the exact class of each part that tridet would not call.
         home, functions: The global functions that it would not call, and their module.
     """
-    if _has_other_methods(owner):
+    if _has_other_methods(owner, "forward"):  # a wrapper round `forward` has called tridet's
         return "one of its methods was replaced"
     for path, kind in (parts or {}).items():
         part = reduce(getattr, path.split("."), owner)
         if type(part) is not kind or _has_other_methods(part):
             return f"its {path} is custom"
+        if getattr(part, "bbox_xform_clip", MAX_LOG_RATIO) != MAX_LOG_RATIO:
+            return f"its {path} has another bbox_xform_clip"
         if isinstance(part, nn.Module) and not can_bypass(part, kind):
             return f"its {path} has hooks"
     for name in functions:
         if not _is_torchvisions(getattr(home, name)):
             return f"torchvision's {name} was replaced"
     return None
+
+
+def stands_aside(module: Any) -> bool:
+    """Whether a swapped module must run torchvision's code this time. If so the user is told why."""
+    if reason := module.objection():
+        warnings.warn(f"tridet leaves {type(module).__bases__[1].__name__} alone: {reason}", stacklevel=1)
+    return bool(reason)
 
 
 def is_ready(part: nn.Module, fast: type) -> bool:

@@ -16,7 +16,7 @@ from tridet.detection.roi_head import box_detections, sample_proposals
 from tridet.layers.swap import Swapped, can_bypass
 from tridet.ops.multiscale_roi_module import pool_named_maps
 from tridet.patch.inputs import Inputs
-from tridet.patch.parts import is_ready, objection_to
+from tridet.patch.parts import is_ready, objection_to, stands_aside
 from tridet.patch.rpn import SAMPLING_PARTS, unpadded
 from tridet.patch.transform import Dicts, Sizes
 from tridet.reference.precision import widen
@@ -48,7 +48,7 @@ class FastRoIHeads(Swapped, home.RoIHeads):
     def forward(
         self, features: Maps, proposals: list[Tensor], image_shapes: Sizes, targets: Dicts | None = None
     ) -> tuple[Dicts, Maps]:
-        if self.objection():
+        if stands_aside(self):
             return super().forward(features, proposals, image_shapes, targets)
         inputs = Inputs(image_shapes, targets if self.training else None, proposals[0].device)
         return self.run(features, pad_proposals(proposals), inputs)

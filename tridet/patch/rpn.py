@@ -13,7 +13,7 @@ from tridet.layers.rpn_head import RPNOutputs
 from tridet.layers.swap import Swapped
 from tridet.patch.anchors import FastAnchorGenerator
 from tridet.patch.inputs import Inputs
-from tridet.patch.parts import objection_to
+from tridet.patch.parts import objection_to, stands_aside
 from tridet.patch.transform import Dicts
 from tridet.structures import Detections
 
@@ -38,7 +38,7 @@ class FastRegionProposalNetwork(Swapped, RegionProposalNetwork):
     def forward(
         self, images: ImageList, features: dict[str, Tensor], targets: Dicts | None = None
     ) -> tuple[list[Tensor], dict[str, Tensor]]:
-        if self.objection():
+        if stands_aside(self):
             return super().forward(images, features, targets)
         objects = None  # the RPN needs no labels, so its targets may have none
         if self.training and targets is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ def _by_group(boxes: NDArray[Any], scores: NDArray[Any], groups: NDArray[Any], t
 def nms(boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float) -> Tensor:
     """The kept indices, best first. Ties go to the lowest index, and NaN scores come last."""
     if not boxes.is_cpu:
-        return nms(boxes.cpu(), scores.cpu(), None if groups is None else groups.cpu(), threshold).to(boxes.device)
+        return _on_cpu(nms, boxes, scores, groups, threshold)
     values = scores.numpy()  # NumPy's calls cost a fraction of PyTorch's
     if scores.dtype != boxes.dtype or (len(values) and math.isnan(values[values.argmax()])):
         scores = _ranks(scores.neg().argsort(stable=True), boxes[:, 0])
@@ -69,6 +70,13 @@ def nms(boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float) 
     return call_torchvision(
         "nms", boxes, scores, _thresholds(threshold)[0] if boxes.dtype == torch.float32 else threshold
     )
+
+
+def _on_cpu(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call one of this module's functions for tensors on any device."""
+    device = arguments[0].device
+    results = function(*[value.cpu() if isinstance(value, Tensor) else value for value in arguments])
+    return results.to(device) if isinstance(results, Tensor) else [result.to(device) for result in results]
 
 
 def _best(boxes: Tensor, scores: Tensor, groups: Tensor | None, ranked: Tensor, threshold: float, limit: int) -> Tensor:
@@ -92,6 +100,8 @@ def greedy_nms(
     scored: bool,
 ) -> list[Tensor]:
     """Each image's kept boxes, scores, groups and indices, padded to `limit`, and their number."""
+    if not boxes.is_cpu:
+        return _on_cpu(greedy_nms, boxes, scores, groups, counts, threshold, limit, scored)
     images, length = scores.shape
     indices = torch.full((images, limit), -1, device=scores.device)
     for image in range(images):

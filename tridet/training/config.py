@@ -48,7 +48,7 @@ class TrainConfig:
     steps: int | None = _setting(None, "the length in optimiser steps, in place of epochs", 1)
     batch_size: int = _setting(4, "images per optimiser step, over all processes", 1)
     accumulate: int = _setting(1, "split each process's batch into this many passes, to save memory", 1)
-    lr: float = _setting(3e-4, "the peak learning rate", 0)
+    lr: float = _setting(6e-4, "the peak learning rate", 0)
     warmup_steps: int = _setting(50, "at most a third of the run is used", 0)
     warmup: Literal["linear", "constant"] = _setting("linear", "rise from zero, or stay at a third of the rate")
     decay: Literal["cosine", "steps"] = _setting("cosine", "fall smoothly to zero, or tenfold at each of decay_at")

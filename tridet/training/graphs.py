@@ -56,7 +56,8 @@ class Graphed(Generic[Result]):
     def _capture(self, batch: Batch) -> tuple[torch.cuda.CUDAGraph, Batch, Result]:
         inputs = tree_map_only(Tensor, lambda tensor: tensor.to(self.device, copy=True), batch)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+        # A loader's thread may pin memory meanwhile, which the default mode takes for an error.
+        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
             return graph, inputs, self.work(inputs)
 
 

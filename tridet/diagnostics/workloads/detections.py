@@ -27,7 +27,7 @@ def nms(setting: Setting) -> Call:
     counts = torch.tensor([40, 25], device=setting.device)
     return lambda: [
         ops.batched_nms(boxes, scores, groups, 0.2),
-        *ops.padded_nms(boxes[:100].view(2, 50, 4), scores[:100].view(2, 50), 0.5, 30, counts=counts),
+        *ops.padded_nms(boxes[:100].view(2, 50, 4), scores[:100].view(2, 50).double(), 0.5, 30, counts=counts),
     ]
 
 
