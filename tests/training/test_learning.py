@@ -18,7 +18,7 @@ RUNS = {
         "steps": 60,
         "lr": 3e-4,
     },
-    "alternating": {"model": "faster_rcnn_tiny", "model_options": {"rpn": FEW}, "recipe": "alternating", "steps": 30},
+    "alternating": {"model": "faster_rcnn_tiny", "recipe": "alternating", "steps": 40, "lr": 1e-3},
 }
 
 
