@@ -29,8 +29,6 @@ def step(family, contender, images):
     options = {"rpn_post_nms_top_n_train": 64, "box_batch_size_per_image": 4} if "R-CNN" in family else {}
     model, data = steps.stock_model(family, SIZE, **options), steps.inputs(family, setting(CPU, images, SIZE))
     model = tridet.accelerate(model) if contender == "tridet" else model
-    if contender == "tridet":
-        getattr(model, "rpn", model).anchor_generator.cells()  # read once, at the first step
 
     def call():
         with torch.autocast("cpu", torch.bfloat16):

@@ -42,7 +42,9 @@ def check(name, inputs, dtype, device, **options):
 @given(seed=SEEDS, dtype=DTYPES, leading=st.sampled_from([(), (2,), (2, 1)]), rows=st.sampled_from([1, 7, 140]))
 def test_pairwise_iou(name, backend, device, seed, dtype, leading, rows):
     torch.manual_seed(seed)
-    check(name, [boxes(*leading, rows), boxes(*leading, 33)], dtype, device)
+    # Edges tie, but boxes never just touch: PyTorch's versions disagree on the slope there.
+    pair = [boxes(*leading, count).floor() + torch.tensor([0, 0, 0.5, 0.5]) for count in (rows, 33)]
+    check(name, pair, dtype, device)
 
 
 @pytest.mark.parametrize("fmt", ["xywh", "cxcywh"])

@@ -86,6 +86,8 @@ def accelerate(model: Model) -> Model:
         for module in detector.modules():
             if type(module) in _FAST:
                 swap(module, _FAST[type(module)])
+            if isinstance(module, FastAnchorGenerator):
+                module.cells()  # read now, so that no step has to
         for name in ("backbone", "head"):
             if isinstance(part := getattr(detector, name, None), nn.Module):
                 fuse(part)
