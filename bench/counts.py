@@ -1,6 +1,6 @@
 """Counts launches, host syncs and bytes with no GPU, and writes bench/results/counts.md: `python -m bench.counts`.
 
-Kernels run in the interpreter, so sizes are small. Launches and syncs do not depend on the image size, except in NMS.
+Kernels run in the interpreter, so sizes are small. tridet's launches do not grow beyond this size.
 """
 
 import os
@@ -24,10 +24,9 @@ def stage(build, contender, images, **options):
     return build(setting(CPU, images, SIZE), **options)[contender != "tridet"]
 
 
-def step(family, contender, images):
+def step(contender, images):
     """An accelerated training step in bfloat16, forward and backward."""
-    options = {"rpn_post_nms_top_n_train": 64, "box_batch_size_per_image": 4} if "R-CNN" in family else {}
-    model, data = steps.stock_model(family, SIZE, **options), steps.inputs(family, setting(CPU, images, SIZE))
+    model, data = steps.stock_model("FCOS", SIZE), steps.inputs("FCOS", setting(CPU, images, SIZE))
     model = tridet.accelerate(model) if contender == "tridet" else model
 
     def call():
@@ -46,7 +45,7 @@ ROWS = {
     "RoI matching, sampling and loss": partial(stage, two_stage.roi_training),
     "Multi-scale RoIAlign": partial(rois.build, name="MultiScaleRoIAlign", rois=8, bins=7, channels=64, **FLOAT32),
     "Faster R-CNN post-processing": partial(stage, postprocess.roi_head, classes=80),
-    **{f"{family} step, accelerated": partial(step, family) for family in ("FCOS", "Faster R-CNN")},
+    "A whole FCOS ResNet-50 step, accelerated": step,
 }
 
 

@@ -44,6 +44,11 @@ def _size(values):
     )
 
 
+def _distinct(addresses):
+    """`np.unique` hashes, which takes minutes for a ResNet's weights."""
+    return int(np.count_nonzero(np.diff(np.sort(addresses)))) + (addresses.size > 0)
+
+
 class _CountOps(TorchDispatchMode):
     def __init__(self, cost):
         super().__init__()
@@ -90,7 +95,7 @@ def measure(work, allow_syncs=False):
         with _disable_current_modes():
             launch(kernel, *args, **kwargs)
         cost.by_name[kernel.fn.__name__] += 1
-        cost.bytes += sum(np.unique(np.concatenate(seen)).size * width for (_, width), seen in touched.items())
+        cost.bytes += sum(_distinct(np.concatenate(seen)) * width for (_, width), seen in touched.items())
         touched.clear()
 
     def counted_tolist(tensor):
