@@ -66,10 +66,13 @@ def fault_of(compiled, target):
 @pytest.mark.cross_compile
 @each_workload
 def test_compiles_for_every_gpu(workload, device, compile_launch):
-    """Every dtype, layout and config for sm_90; elsewhere the default config in float32 and float16."""
-    jobs = set()
+    """Every dtype, layout and config for sm_90; elsewhere the default config in float16, which they all have.
+
+    A matrix product is lowered differently in float32, so RoIAlign is compiled everywhere in that too.
+    """
+    jobs, dtypes = set(), workload.dtypes[:2] if "roi_align" in workload.name else workload.dtypes[:2][-1:]
     for setting in workload.settings(device):
-        everywhere = setting.channels_last == workload.layouts[-1] and setting.dtype in workload.dtypes[:2]
+        everywhere = setting.channels_last == workload.layouts[-1] and setting.dtype in dtypes
         for launch in launches_of(workload, setting):
             jobs |= {(launch, "sm_90", config) for config in range(len(KERNELS[launch.name].configs))}
             jobs |= {(launch, target, 0) for target in SHARED_KIB if everywhere}
