@@ -140,6 +140,6 @@ CASES = [
         for way in ("accelerate", "own model", "own model, captured")
     ),
     *(case(family, "accelerate", 2, training) for family in list(FAMILIES)[2:] for training in MODES),
-    *(case(family, "accelerate", 2, training, SMALL) for family in FAMILIES for training in MODES),
-    *(case(family, "own model", 2, training, SMALL) for family in ("FCOS", "Faster R-CNN") for training in MODES),
+    *(case(family, "accelerate", 1, training, SMALL) for family in FAMILIES for training in MODES),
+    *(case(family, "own model", 1, training, SMALL) for family in ("FCOS", "Faster R-CNN") for training in MODES),
 ]

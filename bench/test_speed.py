@@ -10,7 +10,7 @@ import torch
 from bench.table import all_cases
 
 SECONDS = 0.6  # spent on each contender, within the bounds on rounds
-ROUNDS = (5, 200)
+ROUNDS = (3, 200)
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ROWS = [
     pytest.param(case, contender, id=f"[{stage}] {case.op}: {case.size}: {contender}")
