@@ -163,3 +163,12 @@ def test_bad_arguments(device):
     ]:
         with pytest.raises(ValueError, match=message):
             ops.fcos_loss(*arguments, IMPROVED)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_the_cpus_chunks_equal_the_plain_formula(channels_last, monkeypatch):
+    s = Setting(torch.device("cpu"), torch.float32, channels_last, 2, (320, 320))
+    heads, targets = heads_of(s, 80), s.targets(80)
+    chunked = run(heads, targets)
+    monkeypatch.setattr("tridet.reference.dense_focal.CHUNK", math.inf)
+    torch.testing.assert_close(chunked, run(heads, targets))
