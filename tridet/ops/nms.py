@@ -69,7 +69,11 @@ def _checked(
 
 def _nms(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: float) -> Tensor:
     arguments = _checked(boxes, scores, groups, iou_threshold, ("N",))
-    return (_unpadded_op if torch.compiler.is_compiling() else _unpadded)(*arguments, uses_triton(boxes))
+    if not torch.compiler.is_compiling():
+        return _unpadded(*arguments, uses_triton(boxes))
+    if boxes.shape[0] == 0:  # Inductor cannot index nothing by a tensor of unknown length
+        return boxes.new_empty(0, dtype=torch.int64)
+    return _unpadded_op(*arguments, uses_triton(boxes))
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
