@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tridet.ops.backend import uses_triton
-from tridet.ops.checks import check_floating, check_levels, check_tensor
+from tridet.ops.checks import check_anchor_head, check_floating, check_levels, check_tensor
 from tridet.ops.layout import dense_layout
 from tridet.ops.registry import both_backends
 from tridet.reference.dense_candidates import dense_candidates as dense_reference
@@ -82,11 +82,7 @@ def dense_candidates(
             the suffix "_sqrt". With "objectness" logits rank, their probability must reach it, and groups are levels.
         weights: Of R-CNN's encoding. None takes the deltas as distances from an anchor's centre, in its widths.
     """
-    check_levels("logits", logits)
-    check_levels("deltas", deltas, like=logits)
-    first, per_cell = logits[0], deltas[0].shape[1] // 4
-    if per_cell == 0 or deltas[0].shape[1] % 4 or first.shape[1] == 0 or first.shape[1] % per_cell:
-        raise ValueError(f"{first.shape[1]} class and {deltas[0].shape[1]} delta channels fit no number of anchors")
+    per_cell, first = check_anchor_head("logits", logits, deltas), logits[0]
     if centerness_logits is not None:
         check_levels("centerness_logits", centerness_logits, 1, logits)
     if rule not in RULES or per_level < 1 or (centerness_logits is not None and per_cell > 1):

@@ -48,3 +48,14 @@ def check_levels(
             check_tensor(f"{name}[{index}]", level, (images, channels, *sizes))
         if level.dtype != first.dtype or level.device != device:
             raise ValueError(f"{name}[{index}] is {level.dtype} on {level.device}, expected {first.dtype} on {device}")
+
+
+def check_anchor_head(name: str, logits: Sequence[Tensor], deltas: Sequence[Tensor]) -> int:
+    """Require per-level logits and deltas for the same number of anchors per cell, and return that number."""
+    check_levels(name, logits)
+    check_levels("deltas", deltas, like=logits)
+    scored, coded = logits[0].shape[1], deltas[0].shape[1]
+    per_cell = coded // 4
+    if per_cell == 0 or coded % 4 or scored == 0 or scored % per_cell:
+        raise ValueError(f"{scored} class and {coded} delta channels fit no number of anchors")
+    return per_cell

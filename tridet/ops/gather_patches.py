@@ -14,6 +14,7 @@ from tridet.ops.checks import check_levels, check_tensor
 from tridet.ops.layout import dense_layout
 from tridet.ops.registry import launcher
 from tridet.reference import gather_patches as reference
+from tridet.reference.rois import empty_maps
 
 
 @launcher("gather_patches", "gather_patches(Tensor[] maps, Tensor centres, int size, bool last) -> (Tensor, Tensor)")
@@ -24,9 +25,8 @@ def _gather(maps: list[Tensor], centres: Tensor, size: int, _: bool) -> tuple[Te
 
 @launcher("gather_patches", "spread_patches(Tensor patches, Tensor centres, SymInt[] sizes, bool last) -> Tensor[]")
 def _spread(patches: Tensor, centres: Tensor, sizes: list[int], channels_last: bool) -> list[Tensor]:
-    layout = torch.channels_last if channels_last else torch.contiguous_format
     shapes = [(centres.shape[0], patches.shape[3], *size) for size in zip(sizes[0::2], sizes[1::2])]
-    return [torch.empty(shape, dtype=patches.dtype, device=patches.device, memory_format=layout) for shape in shapes]
+    return [empty_maps(patches, shape, channels_last) for shape in shapes]
 
 
 class _GatherPatches(torch.autograd.Function):

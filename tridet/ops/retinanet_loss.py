@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from tridet.ops.backend import uses_triton
-from tridet.ops.checks import check_levels, check_tensor
+from tridet.ops.checks import check_anchor_head, check_tensor
 from tridet.ops.layout import dense_layout
 from tridet.ops.match_boxes import checked_anchors
 from tridet.ops.registry import launcher
@@ -74,11 +74,7 @@ def retinanet_loss(
     Returns:
         `classification`, which a label without a class makes NaN, and `bbox_regression`.
     """
-    check_levels("class_logits", class_logits)
-    check_levels("deltas", deltas, like=class_logits)
-    first, per_cell = class_logits[0], deltas[0].shape[1] // 4
-    if per_cell == 0 or deltas[0].shape[1] % 4 or first.shape[1] == 0 or first.shape[1] % per_cell:
-        raise ValueError(f"{first.shape[1]} class and {deltas[0].shape[1]} delta channels fit no number of anchors")
+    per_cell, first = check_anchor_head("class_logits", class_logits, deltas), class_logits[0]
     if box_loss not in BOX_LOSSES or len(weights) != 4:
         raise ValueError(f"box_loss must be one of {BOX_LOSSES} and weights four numbers: {box_loss!r}, {weights}")
     length = per_cell * sum(level.shape[2] * level.shape[3] for level in deltas)

@@ -14,22 +14,11 @@ Edges = tuple[Tensor, ...]  # x1, y1, x2, y2
 
 
 def edge_overlap(a: Edges, b: Edges) -> tuple[Tensor, Tensor]:
-    """`overlap` for boxes that are already unbound."""
+    """Areas of the intersection and of the union."""
     width = (torch.minimum(a[2], b[2]) - torch.maximum(a[0], b[0])).relu_()
     height = (torch.minimum(a[3], b[3]) - torch.maximum(a[1], b[1])).relu_()
     shared = width * height
     return shared, ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1])).sub_(shared)
-
-
-def overlap(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Areas of the intersection and of the union."""
-    return edge_overlap(a.unbind(-1), b.unbind(-1))
-
-
-def exact_iou(a: Tensor, b: Tensor) -> Tensor:
-    """IoU for choosing indices. Boxes that do not intersect give 0, even empty ones; a NaN coordinate gives 0."""
-    shared, union = overlap(a, b)
-    return torch.where(shared > 0, shared / union, 0)
 
 
 def hull_sides(a: Edges, b: Edges) -> tuple[Tensor, Tensor]:
