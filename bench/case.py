@@ -25,6 +25,7 @@ class Case:
         parameters: Those in `SETTING_KEYS` make the `Setting`, `s`. The others are `options`.
         gpu: The peers on a GPU, each with the least speed-up wanted over it, or None. Empty to leave the case out.
         cpu: Likewise without a GPU.
+        without_target: Those of the `ways` that are timed beside the peers, but not held to their speed-ups.
         stage: The stage of `python -m bench.run` that times it.
         headline: On a GPU, it moves to the first stage.
         memory: On a GPU, the largest share wanted of the peers' peak memory.
@@ -39,6 +40,7 @@ class Case:
     gpu: dict[str, float | None] = field(default_factory=dict)
     cpu: dict[str, float | None] = field(default_factory=dict)
     ways: tuple[str, ...] = ("tridet",)
+    without_target: tuple[str, ...] = ()
     stage: str = "ops"
     headline: bool = False
     memory: float | None = None

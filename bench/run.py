@@ -84,7 +84,8 @@ def run_case(case, device, worker, page):
         theirs = time(peer)
         for way, ours in ways.items():
             name = case.name if way == "tridet" else f"{case.name}, {way}"
-            verdicts = compare(ours, theirs, target, case.memory) if ours and theirs else ["", "", ""]
+            wanted = None if way in case.without_target else target
+            verdicts = compare(ours, theirs, wanted, case.memory) if ours and theirs else ["", "", ""]
             page.add_row(TIMING_COLUMNS, [name, case.size, describe(ours), peer, describe(theirs), *verdicts])
 
 

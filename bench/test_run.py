@@ -5,6 +5,7 @@ import re
 import time
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -45,6 +46,13 @@ def test_each_peer_is_built_once_and_has_graphs_only_if_tridet_does(device):
 )
 def test_speed_and_memory_get_verdicts(ours, cells):
     assert run.compare(ours, Timing(4, 100 * 2**20), target=2, memory_target=0.6) == cells
+
+
+def test_a_way_without_a_target_gets_a_speed_up_and_no_verdict():
+    case = Case("planted", planted, {}, cpu={"peer": 2}, ways=("held", "shown"), without_target=("shown",))
+    page = run.Page("planted", None)
+    run.run_case(case, torch.device("cpu"), SimpleNamespace(call=lambda *_, limit: Timing(1)), page)
+    assert [row[5:7] for row in page.tables[run.TIMING_COLUMNS]] == [["1.00x", "2x MISSED"], ["1.00x", ""]]
 
 
 def test_a_failed_check_is_recorded_and_the_others_run(tmp_path):

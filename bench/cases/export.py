@@ -70,6 +70,7 @@ CASES = [
         {"size": (480, 640)},
         cpu={PEER: 1},
         ways=("ONNX file", "detect"),
+        without_target=("detect",),
         stage="export",
         seconds=120,
     )
