@@ -1,4 +1,4 @@
-"""Balanced sampling: `torch.topk` draws positives and negatives by random keys, and a kernel gathers and encodes."""
+"""Balanced sampling: `select` draws positives and negatives by random keys, and a kernel gathers and encodes."""
 
 from __future__ import annotations
 
@@ -10,22 +10,23 @@ from tridet_kernels.boxes.box_coding import encode
 from tridet_kernels.boxes.box_math import as_rows, load_rows
 from tridet_kernels.dense.targets import BACKGROUND, IGNORED
 from tridet_kernels.launch import Results, cdiv, kernel
+from tridet_kernels.selection import NOTHING, make_rank, rank_index, select
 
 KEYS = tl.constexpr(1024)  # per program
 SAMPLES = tl.constexpr(256)  # per program
 
 
 @kernel()
-def sample_keys_kernel(
+def sample_ranks_kernel(
     matches: tl.tensor,  # [B, length]
     random: tl.tensor,  # [B, length]
     labels: tl.tensor,  # [B, rows]
-    keys: tl.tensor,  # [B, 2, length]
+    ranks: tl.tensor,  # [B, 2, length]
     length: tl.int32,
     rows: tl.int32,
     FIRST_LABEL: tl.constexpr,
 ) -> None:
-    """keys[0, a] = random[a] if anchor a is positive, and -1 otherwise. keys[1] is the same for negatives."""
+    """ranks[0, a] = rank(random[a], a) if anchor a is positive, else NOTHING. ranks[1] is the same for negatives."""
     blocks = tl.cdiv(length, KEYS)
     image = (tl.program_id(0) // blocks).to(tl.int64)
     index = tl.program_id(0) % blocks * KEYS + tl.arange(0, KEYS)
@@ -38,16 +39,16 @@ def sample_keys_kernel(
         positive = label > 0
         negative |= label == 0
     key = tl.load(random + image * length + index, inside)
-    tl.store(keys + image * 2 * length + index, tl.where(positive, key, -1), inside)
-    tl.store(keys + (image * 2 + 1) * length + index, tl.where(negative, key, -1), inside)
+    tl.store(ranks + image * 2 * length + index, make_rank(key, index, positive), inside)
+    tl.store(ranks + (image * 2 + 1) * length + index, make_rank(key, index, negative), inside)
 
 
 @triton.jit
-def _count_drawn(keys: tl.tensor, limit: tl.tensor) -> tl.tensor:
+def _count_drawn(drawn: tl.tensor, limit: tl.tensor) -> tl.tensor:
     found = tl.zeros((SAMPLES,), tl.int32)
     for start in range(0, limit, SAMPLES):
         slot = start + tl.arange(0, SAMPLES)
-        found += (tl.load(keys + slot, slot < limit, -1) >= 0).to(tl.int32)
+        found += (tl.load(drawn + slot, slot < limit, NOTHING) != NOTHING).to(tl.int32)
     return tl.sum(found)
 
 
@@ -57,8 +58,7 @@ def sample_gather_kernel(
     matches: tl.tensor,  # [B, length]
     boxes: tl.tensor,  # [B, rows, 4]
     labels: tl.tensor,  # [B, rows]
-    drawn_keys: tl.tensor,  # [B, 2, samples]: the highest keys
-    drawn_indices: tl.tensor,  # [B, 2, samples]: their anchors
+    drawn: tl.tensor,  # [B, 2, samples]: the highest ranks
     out: tl.tuple,  # `Samples`
     weights: tl.tuple,
     length: tl.int32,
@@ -70,10 +70,9 @@ def sample_gather_kernel(
 ) -> None:
     """out = up to `most_positives` of the drawn positives, then drawn negatives up to `samples`, then padding."""
     image = tl.program_id(0).to(tl.int64)
-    drawn_keys += image * 2 * samples
-    drawn_indices += image * 2 * samples
-    positives = _count_drawn(drawn_keys, most_positives)
-    count = positives + _count_drawn(drawn_keys + samples, samples - positives)
+    drawn += image * 2 * samples
+    positives = _count_drawn(drawn, most_positives)
+    count = positives + _count_drawn(drawn + samples, samples - positives)
     if tl.program_id(1) == 0:
         tl.store(out.counts + image, count)
         tl.store(out.positives + image, positives)
@@ -81,7 +80,8 @@ def sample_gather_kernel(
     slot = tl.program_id(1) * SAMPLES + tl.arange(0, SAMPLES)
     positive = slot < positives
     taken = slot < count
-    index = tl.load(drawn_indices + tl.where(positive, slot, samples + slot - positives), taken, 0)
+    rank = tl.load(drawn + tl.where(positive, slot, samples + slot - positives), taken)
+    index = tl.where(taken, rank_index(rank), 0).to(tl.int64)
     anchor = load_rows(anchors + image * image_stride * 4, index, taken)
     match = tl.load(matches + image * length + index, positive, 0)
     deltas = encode(load_rows(boxes, image * rows + match, positive), anchor, weights)
@@ -112,18 +112,16 @@ def sample_boxes(
 ) -> None:
     images, length = matches.shape
     rows = labels.shape[1]
-    keys = random.new_empty((images, 2, length))
-    sample_keys_kernel[(images * cdiv(length, KEYS.value),)](
-        matches, random, labels, keys, length, rows, FIRST_LABEL=first_label
+    ranks = out.indices.new_empty((images, 2, length))
+    sample_ranks_kernel[(images * cdiv(length, KEYS.value),)](
+        matches, random, labels, ranks, length, rows, FIRST_LABEL=first_label
     )
-    drawn = keys.topk(samples)
     sample_gather_kernel[images, max(1, cdiv(samples, SAMPLES.value))](
         anchors,
         matches,
         boxes,
         labels,
-        drawn_keys=drawn.values,
-        drawn_indices=drawn.indices,
+        drawn=select(ranks, 2 * images, [length], samples),
         out=out,
         weights=weights,
         length=length,

@@ -1,8 +1,7 @@
 """The best (anchor, class) pairs of each level, decoded and clipped. Only they are ever scored in full or decoded.
 
 The k best pairs lie among the k anchors whose best class ranks highest. So one pass over the logits ranks anchors,
-`torch.topk` picks, and the same is done for the classes of those. A rank is an int64 that holds the score and then
-the reversed index: all differ, so ties go to the lowest index whatever `topk` does with equal values.
+`select` picks, and the same is done for the classes of those.
 
 Ranks lie level after level, each level as [B, its own length].
 """
@@ -10,7 +9,6 @@ Ranks lie level after level, each level as [B, its own length].
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -22,10 +20,10 @@ from tridet_kernels.boxes.box_math import as_rows, load_rows
 from tridet_kernels.launch import Results, cdiv, kernel, power_of_two, warps
 from tridet_kernels.levels import count_blocks, level_sizes, load_four, locate, map_offset, pick
 from tridet_kernels.ordering import mirror_negatives, sort_key
+from tridet_kernels.selection import NOTHING, make_rank, rank_index, rank_key, select
 
 ANCHORS = tl.constexpr(256)  # per program
 PAIRS = tl.constexpr(1024)  # per program
-NOTHING = tl.constexpr(-(2**63))  # the rank of what fails the threshold, or is NaN
 
 
 class Pyramid(NamedTuple):
@@ -43,6 +41,7 @@ def _rank(
     THRESHOLD_ON: tl.constexpr,
     SQUARE_ROOT: tl.constexpr,
 ) -> tl.tensor:
+    """NOTHING for what fails the threshold, or is NaN."""
     probability = tl.sigmoid(logit)
     if THRESHOLD_ON == "objectness":
         score = logit
@@ -54,20 +53,12 @@ def _rank(
             if SQUARE_ROOT:
                 score = tl.sqrt_rn(score)
         passes = ((score if THRESHOLD_ON == "score" else probability) > threshold) & (score == score)
-    return tl.where(real & passes, (sort_key(score).to(tl.int64) << 32) | (0x7FFFFFFF - index).to(tl.int64), NOTHING)
+    return make_rank(sort_key(score), index, real & passes)
 
 
 @triton.jit
-def _unrank(rank: tl.tensor) -> tl.tuple:
-    score = mirror_negatives((rank >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
-    return score, (0x7FFFFFFF - (rank & 0x7FFFFFFF)).to(tl.int32)
-
-
-@triton.jit
-def _locate_best(
-    image: tl.tensor, level: tl.tensor, images: tl.tensor, sizes: tl.tuple, per_cell: tl.constexpr, limit: tl.tensor
-) -> tl.tuple:
-    """A level's cells and the cells before it; and where one image's best ranks start there, and how many they are."""
+def _sum_before(level: tl.tensor, sizes: tl.tuple, per_cell: tl.constexpr, limit: tl.tensor) -> tl.tuple:
+    """A level's cells; and on the levels before it, one image's cells and its best anchors, up to `limit` of each."""
     cells = tl.zeros((), tl.int32)
     cells_before = tl.zeros((), tl.int64)
     best_before = tl.zeros((), tl.int64)
@@ -76,8 +67,7 @@ def _locate_best(
         cells = tl.where(level == other, size, cells)
         cells_before += tl.where(level > other, size, 0)
         best_before += tl.where(level > other, tl.minimum(size * per_cell, limit), 0)
-    count = tl.minimum(cells * per_cell, limit)
-    return cells, cells_before, best_before * images + image * count, count
+    return cells, cells_before, best_before
 
 
 @kernel(*warps(4, 8))
@@ -125,7 +115,7 @@ def rank_anchors_kernel(
 def rank_classes_kernel(
     logits: tl.tuple,
     centerness: tl.tuple,
-    leaders: tl.tensor,  # per level [B, up to `limit`]: the best anchors' ranks
+    leaders: tl.tensor,  # [levels, B, limit]: the best anchors' ranks
     ranks: tl.tensor,  # per level [B, up to `limit`, CLASSES]
     sizes: tl.tuple,
     threshold: tl.tensor,
@@ -141,13 +131,14 @@ def rank_classes_kernel(
     """ranks[slot, class] = rank(logits[anchor, class], anchor * CLASSES + class), for the anchor of leaders[slot]."""
     image = (tl.program_id(0) // blocks // len(logits)).to(tl.int64)
     level = tl.program_id(0) // blocks % len(logits)
-    cells, _, start, count = _locate_best(image, level, images, sizes, PER_CELL, limit)
+    cells, _, best_before = _sum_before(level, sizes, PER_CELL, limit)
+    count = tl.minimum(cells * PER_CELL, limit)
     pair = tl.program_id(0) % blocks * PAIRS + tl.arange(0, PAIRS)
     slot = pair // CLASSES
     label = pair % CLASSES
-    leader = tl.load(leaders + start + slot, slot < count, NOTHING)
+    leader = tl.load(leaders + (level * images + image) * limit + slot, slot < count, NOTHING)
     real = leader != NOTHING
-    anchor = _unrank(leader)[1]
+    anchor = rank_index(leader)
     cell = anchor // PER_CELL
     offset = map_offset(image, anchor % PER_CELL * CLASSES + label, cell, cells, PER_CELL * CLASSES, LOGITS_LAST)
     logit = tl.load(pick(logits, level) + offset, real, 0.0).to(tl.float32)
@@ -155,13 +146,13 @@ def rank_classes_kernel(
     if centerness is not None:
         own_centerness = tl.load(pick(centerness, level) + image * cells + cell, real, 0.0).to(tl.float32)
     rank = _rank(logit, own_centerness, anchor * CLASSES + label, real, threshold, THRESHOLD_ON, SQUARE_ROOT)
-    tl.store(ranks + start * CLASSES + pair, rank, slot < count)
+    tl.store(ranks + (best_before * images + image * count) * CLASSES + pair, rank, slot < count)
 
 
 @kernel(exact=True)
 def decode_candidates_kernel(
     deltas: tl.tuple,  # per level [B, PER_CELL * 4, H, W]
-    ranks: tl.tensor,  # per level [B, up to `limit`]: the best pairs', sorted
+    ranks: tl.tensor,  # [levels, B, limit]: the best pairs', sorted
     anchors: tl.tensor,  # [A, 4]
     image_sizes: tl.tensor,  # [B, 2]
     out: tl.tuple,  # `Candidates` of [B, levels * limit]
@@ -179,11 +170,12 @@ def decode_candidates_kernel(
     row = tl.program_id(0) // blocks
     image = (row // len(deltas)).to(tl.int64)
     level = row % len(deltas)
-    cells, cells_before, start, count = _locate_best(image, level, images, sizes, PER_CELL * CLASSES, limit)
+    cells, cells_before, _ = _sum_before(level, sizes, PER_CELL, limit)
     slot = tl.program_id(0) % blocks * ANCHORS + tl.arange(0, ANCHORS)
-    rank = tl.load(ranks + start + slot, slot < count, NOTHING)
+    rank = tl.load(ranks + (level * images + image) * limit + slot, slot < limit, NOTHING)
     real = rank != NOTHING
-    score, pair = _unrank(rank)
+    score = mirror_negatives(rank_key(rank)).to(tl.float32, bitcast=True)
+    pair = rank_index(rank)
     index = pair // CLASSES
     anchor = load_rows(anchors, cells_before * PER_CELL + index, real)
     cell = index // PER_CELL
@@ -201,17 +193,6 @@ def decode_candidates_kernel(
     tl.store(out.boxes + place[:, None] * 4 + tl.arange(0, 4)[None, :], as_rows(box), (slot < limit)[:, None])
     tl.store(out.scores + place, tl.where(real & large, score, -float("inf")), slot < limit)
     tl.store(out.labels + place, pair % CLASSES, slot < limit)
-
-
-def _best(ranks: torch.Tensor, images: int, lengths: Sequence[int], limit: int, sort: bool) -> torch.Tensor:
-    """Up to `limit` ranks of each level and image. Neighbouring levels of one length share a call of `topk`."""
-    shapes = [(len(list(levels)) * images, length) for length, levels in groupby(lengths)]
-    best = []
-    for (rows, length), own in zip(shapes, ranks.split_with_sizes([rows * length for rows, length in shapes])):
-        if sort or length > limit:
-            own = own.view(rows, length).topk(min(limit, length), sorted=sort).values.view(-1)
-        best.append(own)
-    return torch.cat(best)
 
 
 def dense_candidates(
@@ -248,7 +229,7 @@ def dense_candidates(
     ranks = image_sizes.new_empty(images * sum(lengths))
     blocks = count_blocks(sizes.heights, sizes.widths, per_cell, ANCHORS.value)
     rank_anchors_kernel[(images * blocks,)](ranks=ranks, blocks=blocks, BLOCK=min(16, power_of_two(classes)), **ranking)
-    best = _best(ranks, images, lengths, limit, sort=classes == 1)
+    best = select(ranks, images, lengths, limit)
 
     if classes > 1:
         lengths = [min(length, limit) * classes for length in lengths]
@@ -257,7 +238,7 @@ def dense_candidates(
         rank_classes_kernel[(images * len(logits) * blocks,)](
             leaders=best, ranks=ranks, blocks=blocks, limit=limit, **ranking
         )
-        best = _best(ranks, images, lengths, limit, sort=True)
+        best = select(ranks, images, lengths, limit)
 
     decode_candidates_kernel[(images * len(logits) * cdiv(limit, ANCHORS.value),)](
         tuple(deltas),
