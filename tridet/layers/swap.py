@@ -5,6 +5,7 @@ Module-level subclasses survive pickling, copying, hooks and DistributedDataPara
 
 from __future__ import annotations
 
+import torch
 from torch import nn
 from torch.nn.modules import module as hooks
 
@@ -37,8 +38,17 @@ def unswap_all(root: nn.Module) -> None:
 
 def has_own_methods(module: object, *ignored: str) -> bool:
     """Whether a method was replaced on this instance. `Module.compile` does not count."""
-    names = [name for name, value in vars(module).items() if callable(value) and hasattr(type(module), name)]
+    kind = type(module)
+    if torch.compiler.is_compiling():  # PyTorch 2.11 can look a name up in an instance's dict, but cannot list it
+        names = [name for name in _names_in(kind) if name in module.__dict__ and callable(getattr(module, name))]
+    else:
+        names = [name for name, value in vars(module).items() if callable(value) and hasattr(kind, name)]
     return any(name != "_compiled_call_impl" and name not in ignored for name in names)
+
+
+@torch.compiler.assume_constant_result
+def _names_in(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if not name.startswith("__"))
 
 
 def stock_class(part: object) -> type:

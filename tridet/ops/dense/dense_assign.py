@@ -37,7 +37,9 @@ def assign(inputs: Inputs, assigner: Assigner, objectness: Sequence[Tensor] = ()
     logits, distances, objectness = (
         [level.detach() for level in head] for head in (inputs.logits, inputs.distances, objectness)
     )
-    return _dense_assign(logits, distances, objectness, *inputs.rows, levels=inputs.levels, **vars(assigner))
+    # PyTorch 2.11 cannot compile `vars(assigner)`.
+    options = {name: getattr(assigner, name) for name in type(assigner).__dataclass_fields__}
+    return _dense_assign(logits, distances, objectness, *inputs.rows, levels=inputs.levels, **options)
 
 
 def dense_assign(

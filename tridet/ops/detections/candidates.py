@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tridet.cpu.detections import dense_candidates as cpu
+from tridet.exporting import is_exporting
 from tridet.ops.checks import check_anchor_head, check_floating, check_levels, check_tensor
 from tridet.ops.layout import dense_layout
 from tridet.ops.op import Op
@@ -99,7 +100,7 @@ def dense_candidates(
         deltas,
         None if centerness_logits is None else [_detached(level).contiguous() for level in centerness_logits],
         scoring=scoring,
-        limit=per_level if torch.compiler.is_exporting() else min(per_level, max(pairs)),  # a graph's is fixed
+        limit=per_level if is_exporting() else min(per_level, max(pairs)),  # a graph's is fixed
         min_size=float(min_size),
         weights=None if weights is None else tuple([float(weight) for weight in weights]),
         logits_last=logits_last,

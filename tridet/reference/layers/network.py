@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tridet.exporting import is_exporting
 from tridet.precision import widen
 
 
@@ -86,7 +87,7 @@ def _step(
         y = torch.addcmul((beta - mean * scale)[:, None, None], y, scale[:, None, None])
     if step.group_norm is not None:
         gamma, beta = (vectors[index].to(y.dtype) for index in (step.group_norm.weight, step.group_norm.bias))
-        y = y.contiguous() if torch.compiler.is_exporting() else _centred(y, step.group_norm.groups)
+        y = y.contiguous() if is_exporting() else _centred(y, step.group_norm.groups)
         y = torch.group_norm(y, step.group_norm.groups, gamma, beta, step.group_norm.eps)
     if step.residual is not None:
         residual = values[step.residual]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from tridet.exporting import is_exporting
 from tridet.reference.rois.rois import Bags, as_result, as_rois, bin_indices, cell_table, divide, grid_points, usable
 
 
@@ -53,7 +54,7 @@ def roi_align(
 ) -> Tensor:
     """[K, C, height, width], each RoI from the level that `rule` gives it. Only adaptive sampling reads values."""
     rois = as_rois(boxes, counts)
-    if torch.compiler.is_exporting():  # runtimes have an op for one level, and none for bags
+    if is_exporting():  # runtimes have an op for one level, and none for bags
         level = choose_levels(rois, rule).where(usable(rois, maps[0].shape[0]), -1)
         pooled = maps[0].new_zeros(rois.shape[0], maps[0].shape[1], sampling.height, sampling.width)
         for index, (own, scale) in enumerate(zip(maps, scales)):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tridet.exporting import is_exporting
 from tridet.reference.rois.rois import Bags, as_result, as_rois, bin_indices, cell_table, divide, grid_points, usable
 
 REACH = 2**29  # corners are clamped to this many cells, so that sizes fit in int32
@@ -23,7 +24,7 @@ class Pooled(NamedTuple):
 def roi_pool(level: Tensor, boxes: Tensor, counts: Tensor | None, *, size: Sequence[int], scale: float) -> Pooled:
     """The first of equal maxima takes the gradient, and an empty bin is 0."""
     rois = as_rois(boxes, counts)
-    if torch.compiler.is_exporting():  # runtimes have this op, and none for bags
+    if is_exporting():  # runtimes have this op, and none for bags
         return Pooled(torch.ops.torchvision.roi_pool(level, in_cells(rois, level.shape[0], scale), 1.0, *size)[0])
     bags = window_bags(level, rois, size, scale)
     return Pooled(as_result(maxima(cell_table([level]), bags), size, level.dtype))
