@@ -42,12 +42,14 @@ def _frozen_norm(setting: Setting, size: int = CHANNELS) -> list[Tensor]:
 
 
 def _differentiated(setting: Setting, run: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Call:
+    upstream: list[Tensor] = []  # the first call's, since one of each backend's own would differ in its last bit
+
     def call() -> list[Tensor]:
         autocast = torch.autocast(setting.device.type, setting.dtype, enabled=setting.dtype != torch.float32)
         with autocast, torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
             results = run()
-            # Small where rounding could decide a ReLU, and small enough for sums to fit float16.
-            upstream = [result.detach().tanh() / 16 for result in results]
+            if not upstream:  # small where rounding could decide a ReLU, and small enough for sums to fit float16
+                upstream.extend(result.detach().tanh() / 16 for result in results)
             gradients = torch.autograd.grad(results, inputs, upstream)
         return [*results, *[gradient.to(setting.dtype) for gradient in gradients]]  # as precise as the maps
 

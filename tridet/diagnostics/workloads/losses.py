@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tridet import ops
 from tridet.diagnostics.workload import Call, Setting, workload
+from tridet.ops.backend import backend_for
 
 FLOAT32, NO_LAYOUT = (torch.float32,), (False,)
 
@@ -32,6 +33,13 @@ def _boxes(setting: Setting, count: int) -> Tensor:
     return setting.random_boxes(setting.images, count).to(setting.dtype).requires_grad_()
 
 
+def _box_loss(loss: Callable[..., Tensor], first: Tensor, second: Tensor, reduction: str = "none") -> Tensor:
+    """The reference runs in float64: in float32 its gradient's terms cancel, and leave more error than the kernel's."""
+    if backend_for(first) == "reference":
+        return loss(first.double(), second.double(), reduction).float()
+    return loss(first, second, reduction)
+
+
 @workload(layouts=NO_LAYOUT)
 def box_iou(setting: Setting) -> Call:
     first, second = _boxes(setting, _locations(setting)), _boxes(setting, setting.boxes).detach()
@@ -49,13 +57,15 @@ def generalized_box_iou(setting: Setting) -> Call:
 @workload(layouts=NO_LAYOUT)
 def generalized_box_iou_loss(setting: Setting) -> Call:
     first, second = _boxes(setting, _locations(setting)), _boxes(setting, _locations(setting)).detach()
-    return _differentiated(setting, lambda: ops.generalized_box_iou_loss(first, second, "sum"), (), first)
+    return _differentiated(setting, lambda: _box_loss(ops.generalized_box_iou_loss, first, second, "sum"), (), first)
 
 
 @workload(dtypes=FLOAT32, layouts=NO_LAYOUT)
 def complete_box_iou_loss(setting: Setting) -> Call:
     first, second = _boxes(setting, _locations(setting)), _boxes(setting, _locations(setting))
-    return _differentiated(setting, lambda: ops.complete_box_iou_loss(first, second), first.shape[:2], first, second)
+    return _differentiated(
+        setting, lambda: _box_loss(ops.complete_box_iou_loss, first, second), first.shape[:2], first, second
+    )
 
 
 @workload(layouts=NO_LAYOUT)
