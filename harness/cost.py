@@ -1,7 +1,8 @@
 """Counts what a piece of code would cost a GPU: launches, host syncs and bytes. These are counts, not timings.
 
 Each aten op that is not a view is one launch that reads its inputs and writes its outputs once. An interpreted
-kernel counts the distinct bytes that it touches. On a GPU, any host sync raises instead, and kernels' bytes are unseen.
+kernel counts the distinct bytes that it touches. On a GPU kernels' bytes are unseen, and any host sync raises unless
+it is a `tolist`, the way in which tridet reads the device on purpose.
 """
 
 from collections import Counter, defaultdict
@@ -121,13 +122,13 @@ def _run_counted(work, cost, allow_syncs, run_kernels):
 
     def counted_tolist(tensor):
         cost.syncs += 1
-        return tolist(tensor)
+        with _disable_current_modes(), _sync_debug_mode("default"):
+            return tolist(tensor)
 
     with ExitStack() as stack:
         if torch.cuda.is_available() and not allow_syncs:
             work()  # tuning synchronises
-            torch.cuda.set_sync_debug_mode("error")
-            stack.callback(torch.cuda.set_sync_debug_mode, "default")
+            stack.enter_context(_sync_debug_mode("error"))
         stack.enter_context(patch.object(Kernel, "launch", counted_launch))
         stack.enter_context(
             patch.object(Kernel, "launch_at", lambda kernel, site, *rest: counted_launch(kernel, *rest))
@@ -135,6 +136,15 @@ def _run_counted(work, cost, allow_syncs, run_kernels):
         stack.enter_context(patch.object(torch.Tensor, "tolist", counted_tolist))
         with _CountOps(cost, zero_allocations=not run_kernels):
             work()
+
+
+@contextmanager
+def _sync_debug_mode(mode):
+    with ExitStack() as stack:
+        if torch.cuda.is_available():
+            stack.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
+            torch.cuda.set_sync_debug_mode(mode)
+        yield
 
 
 @contextmanager

@@ -297,6 +297,7 @@ def train_and_resume(name, data, folder, line):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["yolo11n", "yolo26n"])
 def test_ultralytics_trainer_gives_the_same_curve_and_clean_checkpoints(name, tmp_path, monkeypatch):
+    pytest.importorskip("polars")  # the trainer reads its results with it
     data = write_data(tmp_path)
     batch_sizes = []
     dense_loss = ops.dense_loss

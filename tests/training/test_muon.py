@@ -55,7 +55,9 @@ def test_vgg16s_pretrained_layers_are_not_hidden_ones():
 
 
 @pytest.mark.parametrize("clip_norm", [0, 10])
-def test_a_loss_scale_is_undone_and_an_overflow_changes_nothing(clip_norm, device):
+def test_a_loss_scale_is_undone_and_an_overflow_changes_nothing(clip_norm, device, monkeypatch):
+    # On a GPU Muon iterates in bfloat16, where a gradient's last bit can change an update by a percent.
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     batch = Batch.from_lists(*stock.batch(device))
     first = stock.unsettle(toy.model(classes=stock.CLASSES, frozen_norm=True)).to(device)
 

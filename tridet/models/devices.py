@@ -26,7 +26,8 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
     if kind == "cuda":
         device = torch.device(kind, int(index or os.environ.get("LOCAL_RANK", "0")))
         if device.index >= torch.cuda.device_count():
-            raise ValueError(f"there is no {device}: PyTorch finds {torch.cuda.device_count()} CUDA GPUs")
+            advice = "; each process needs its own, so lower --nproc-per-node" if device.index and not index else ""
+            raise ValueError(f"there is no {device}: PyTorch finds {torch.cuda.device_count()} CUDA GPUs{advice}")
     if kind == "mps" and not torch.backends.mps.is_available():
         raise ValueError("there is no mps device here")
     try:

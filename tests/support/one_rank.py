@@ -1,0 +1,35 @@
+"""Run by torchrun on one device: a step and every exchange through a process group, against the same without one."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+
+from tests.support import stock, toy
+from tridet import Batch
+from tridet.diagnostics.agreement import assert_agree
+from tridet.distributed import Ranks, joined
+from tridet.models.devices import choose_device
+from tridet.training import TrainStep
+
+torch.backends.cudnn.deterministic = True
+device = choose_device()
+with joined(device):
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    ranks = Ranks(dist.group.WORLD)  # `joined` gives a lone process no group
+    assert ranks.on_first(lambda: "made once") == "made once"
+    assert ranks.gather({"step": 3}) == [{"step": 3}]
+    assert ranks.mean(torch.tensor([1.0, 2.0], device=device)).tolist() == [1, 2]
+    batch = Batch.from_lists(*stock.batch(device))
+    for name in toy.OPTIONS:
+        first = toy.model(name, stock.CLASSES, frozen_norm=True).to(device, memory_format=torch.channels_last)
+        ranks.copy_from_first(first.buffers())
+        results = []
+        for group in (ranks.group, None):
+            torch.manual_seed(0)
+            model = copy.deepcopy(first)
+            step = TrainStep(model, torch.optim.SGD(model.parameters(), 0.01), precision="fp32", process_group=group)
+            results.append([step(batch) for _ in range(2)][-1])  # which follows from the first step's gradients
+        for key, expected in results[1].items():
+            assert_agree(results[0][key], expected, 1e-4, name=f"{name}'s {key}")
+    dist.destroy_process_group()
