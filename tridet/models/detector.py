@@ -53,10 +53,11 @@ class Detector(nn.Module):
 
     def hidden_weights(self) -> list[Tensor]:
         """The matrices and filters between the backbone and the predictors, which no pretraining has set."""
-        body = "backbone.body" if self.config.body.has_pyramid else "backbone"
+        body = set(backbone_body(self).parameters())
         pretrained = [f"roi_heads.box_head.{layer}" for layer in self.config.body.box_head_weights]
-        others = tuple(f"{module}." for module in (body, *pretrained, *self.predictors))
-        return [value for name, value in self.named_parameters() if value.dim() > 1 and not name.startswith(others)]
+        others = tuple(f"{module}." for module in (*pretrained, *self.predictors))
+        weights = [value for name, value in self.named_parameters() if value.dim() > 1 and not name.startswith(others)]
+        return [value for value in weights if value not in body]
 
     def predict(self, batch: Batch) -> Detections:
         """Detections in the batch's pixels. Runs in evaluation mode and without gradients, whatever the mode."""
@@ -66,6 +67,12 @@ class Detector(nn.Module):
     def candidates(self, batch: Batch) -> Candidates:
         """The scored boxes that enter the last NMS."""
         raise NotImplementedError
+
+
+def backbone_body(model: nn.Module) -> nn.Module:
+    """The backbone of a detector, tridet's or torchvision's, without its pyramid: the part that pretraining sets."""
+    backbone = model.get_submodule("backbone")
+    return getattr(backbone, "body", backbone)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from tridet.models.backbones import Backbone, is_backbone_name
-from tridet.models.detector import Detector
+from tridet.models.detector import Detector, backbone_body
 from tridet.models.state_dicts import read_state_dict
 
 Pretrained = bool | str | PathLike[str]
@@ -55,7 +55,7 @@ def load_backbone(model: Detector, source: Pretrained = True) -> None:
     declared = model.config.body
     weights, origin = _weights(declared, source)
     offered = {_spelled_alike(key): value for key, value in weights.items()}
-    body = model.get_submodule("backbone.body" if declared.has_pyramid else "backbone")
+    body = backbone_body(model)
     loaded = {}
     for key, value in body.state_dict().items():
         if key.endswith("num_batches_tracked"):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tridet.models import Detector
+from tridet.models.detector import backbone_body
 from tridet.training.config import SLOW_BACKBONE, TrainConfig
 from tridet.training.muon import Muon
 
@@ -69,8 +70,7 @@ def _backbone_factors(model: nn.Module, config: TrainConfig) -> dict[Tensor, flo
         factor = SLOW_BACKBONE if slow else 1.0
     if factor == 1:
         return {}
-    backbone = model.get_submodule("backbone")
-    return dict.fromkeys(getattr(backbone, "body", backbone).parameters(), factor)
+    return dict.fromkeys(backbone_body(model).parameters(), factor)
 
 
 def set_learning_rate(optimizer: Optimizer, rate: float) -> None:
