@@ -118,6 +118,16 @@ def test_an_interrupted_run_saves_first(number, raised, settings, during_step, t
     assert_same_weights(resumed.checkpoint, train(settings | {"out": tmp_path / "whole"}).checkpoint)
 
 
+def test_a_resumed_run_goes_on_with_its_loss_scale(settings, tmp_path):
+    settings |= {"device": "cpu", "precision": "fp16", "steps": 3}
+    train(settings | {"stop_after": 2})
+    train(settings, resume=True)
+    train(settings | {"out": tmp_path / "whole"})
+    resumed, whole = (Checkpoint.read(out).run["loss_scaler"] for out in (settings["out"], tmp_path / "whole"))
+    assert resumed == whole
+    assert whole["scale"] > 0
+
+
 def test_a_run_that_died_before_its_first_checkpoint_restarts_with_its_own_settings(settings, during_step):
     during_step(2, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])  # the second does not wait
     with pytest.raises(KeyboardInterrupt):

@@ -70,7 +70,7 @@ class Loop:
         self._eval_steps = per_epoch * eval_epochs
         self._saved_step = self.step
         self._loss = math.nan
-        self._scaler_state: Callable[[], Any] = lambda: earlier.get("loss_scaler")
+        self._scaler_state: dict[str, Any] | None = earlier.get("loss_scaler")  # as of the last save
         self._interruption = Interruption()
 
     def run(self) -> None:
@@ -137,6 +137,7 @@ class Loop:
                 if saving or self.step % config.log_every == 0:
                     self._log(window, rate, since)
                     if saving:
+                        self._scaler_state = self.update.scaler.state_dict()
                         self._save(self._result(), self._state())
                     if interrupted:
                         self.reporter.say(f"Step {self.step} is saved in {self.folder.path}; continue with --resume")
@@ -179,9 +180,8 @@ class Loop:
         )
         if saved is not None:
             _restore(self._state(), saved.state)
-            if scaler := self._scaler_state():
-                self.update.scaler.load_state_dict(scaler)
-        self._scaler_state = self.update.scaler.state_dict
+            if self._scaler_state:
+                self.update.scaler.load_state_dict(self._scaler_state)
 
     def _result(self) -> Detector:
         """The model to evaluate and to keep."""
@@ -230,7 +230,7 @@ class Loop:
             "scored": self.scored,
             "ended": self.ended,
             "selection": self.selection.record(),
-            "loss_scaler": self._scaler_state(),
+            "loss_scaler": self._scaler_state,
             **self.data,
         }
         checkpoint = Checkpoint(
