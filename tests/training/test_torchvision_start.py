@@ -16,7 +16,8 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from tests.support import stock
 from tests.support.compare import assert_same_detections
 from tridet import Batch, models
-from tridet.models.starting_points import TORCHVISION, model_name, read_starting_point
+from tridet.models.starting_points import TORCHVISION, read_starting_point
+from tridet.training.origin import Origin
 from tridet.training.start import train_unchecked
 
 FCOS, RCNN = TORCHVISION
@@ -97,7 +98,8 @@ def test_a_name_detects_what_torchvision_does(name, capsys):
     before = torch.get_rng_state()
     start = read_starting_point(name)
     assert torch.equal(torch.get_rng_state(), before)
-    assert (len(start.class_names), start.config.name, start.config.frozen_norm) == (80, model_name(name), True)
+    assert (len(start.class_names), start.config.frozen_norm) == (80, True)
+    assert start.config.name == Origin(name).model_name()
     model = models.from_config(start.config.with_options(same))
     model.load_state_dict(start.weights)
     [found] = model.double().predict(Batch.from_lists(images)).to_list()

@@ -41,11 +41,6 @@ def read_starting_point(source: str) -> Checkpoint:
     return Checkpoint.read(path)
 
 
-def model_name(source: str) -> str:
-    """Which of tridet's models a starting point is. This downloads nothing."""
-    return TORCHVISION.get(source) or read_starting_point(source).config.name
-
-
 def class_rows(model: Detector, weight: Tensor) -> Tensor:
     """A view of one of the model's `class_keys` as [background rows + classes, rows of each, ...]."""
     return weight.unflatten(0, (model.background_rows + model.config.num_classes, -1))

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -16,19 +15,12 @@ from tridet.data.errors import quoted
 from tridet.evaluation import choose_input_size
 from tridet.models.backbones import BACKBONES, is_backbone_name
 from tridet.models.checkpoint import Checkpoint
-from tridet.models.starting_points import class_rows, model_name
+from tridet.models.starting_points import class_rows
 from tridet.training.config import TrainConfig
 from tridet.training.progress import Reporter
 
 _NAMES_SHOWN = 12
 _DETECTIONS_PER_OBJECT = 2  # the cap leaves room for wrong boxes, and for images fuller than any in training
-
-
-def chosen_model(settings: Mapping[str, Any]) -> str:
-    """The name of the model that a new run with these settings trains."""
-    if settings.get("init") and "model" not in settings:
-        return model_name(settings["init"])
-    return settings.get("model", TrainConfig.model)
 
 
 def requested_config(config: TrainConfig, source: Checkpoint | None, most_objects: int = 0) -> models.ModelConfig:

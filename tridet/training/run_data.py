@@ -10,18 +10,18 @@ from typing import Any
 from tridet.data import Dataset, TrainVal, check_images, load_dataset
 from tridet.data.transformed import Transforms
 from tridet.models.checkpoint import Checkpoint
-from tridet.models.starting_points import read_starting_point
 from tridet.training.config import TrainConfig
+from tridet.training.origin import Origin
 from tridet.training.progress import Reporter
 
 _SPLIT_SETTINGS = ("train_split", "val_split", "prefer_trainval")
 
 
-def inherited_splits(settings: Mapping[str, Any]) -> dict[str, Any]:
+def inherited_splits(settings: Mapping[str, Any], origin: Origin) -> dict[str, Any]:
     """Fine-tuning on the same data keeps the earlier run's splits, since its model may have seen all the others."""
-    if not (settings.get("init") and settings.get("data")) or any(name in settings for name in _SPLIT_SETTINGS):
+    if not settings.get("data") or any(name in settings for name in _SPLIT_SETTINGS) or origin.source is None:
         return {}
-    earlier = (read_starting_point(settings["init"]).run or {}).get("settings")
+    earlier = (origin.source.run or {}).get("settings")
     if earlier is None or Path(earlier["data"]).resolve() != Path(settings["data"]).expanduser().resolve():
         return {}
     return {name: earlier[name] for name in _SPLIT_SETTINGS if earlier.get(name)}

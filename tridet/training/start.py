@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,13 @@ from tridet.models import Detector, Evaluation
 from tridet.models.building import DEFAULT_PRESET
 from tridet.models.checkpoint import Checkpoint
 from tridet.models.devices import choose_device, default_workers
-from tridet.models.starting_points import read_starting_point
 from tridet.ops.backend import uses_triton
 from tridet.settings import replaced
 from tridet.training.config import TrainConfig, checked_settings
-from tridet.training.first_model import chosen_model, first_model, requested_config
+from tridet.training.first_model import first_model, requested_config
 from tridet.training.folder import RunFolder
 from tridet.training.loop import Callback, Loop
+from tridet.training.origin import Origin
 from tridet.training.progress import Reporter
 from tridet.training.recipes import changed, from_recipe
 from tridet.training.run_data import check_same_data, inherited_splits, read_data
@@ -93,22 +94,24 @@ def train_unchecked(
     device = choose_device(settings.get("device", TrainConfig.device))
     with joined(device) as ranks, contextlib.ExitStack() as stack:
         settings = dict(settings, device=str(device))
-        out = RunFolder(settings.get("out") or Path("runs", ranks.on_first(lambda: chosen_model(settings))))
+        origin = Origin(settings.get("init"), settings.get("model"))
+        out = RunFolder(settings.get("out") or Path("runs", ranks.on_first(origin.model_name)))
         ranks.on_first(lambda: stack.enter_context(out.locked()))
         folder = ranks.on_first(lambda: out.workplace(resume, overwrite))
         saved = ranks.on_first(folder.saved)
         recorded = saved.run["settings"] if saved and saved.run else ranks.on_first(folder.recorded_settings)
         if resume and recorded:
             config = _resumed(recorded, settings, out)
+            origin = Origin(config.init)  # which a run without a checkpoint starts from again
         else:
-            settings["model"] = ranks.on_first(lambda: chosen_model(settings))
-            config = from_recipe(settings | ranks.on_first(lambda: inherited_splits(settings)))
+            settings["model"] = ranks.on_first(origin.model_name)
+            config = from_recipe(settings | ranks.on_first(partial(inherited_splits, settings, origin)))
         config = _runnable(config, ranks, device)
 
         reporter = Reporter(quiet or ranks.rank > 0)
-        loop = _prepare(config, saved, folder, ranks, device, reporter, transforms)
+        loop = _prepare(config, origin, saved, folder, ranks, device, reporter, transforms)
         loop.callback = callback
-        del saved  # the loop lets go of it once it has restored its state
+        del origin, saved  # both hold weights, and the loop lets go of its own once it has restored its state
         if folder.path != out.path:
             reporter.notes([f"{out.checkpoint} stays until this run ends; until then its files are in {folder.path}"])
         ranks.on_first(lambda: folder.begin(config, loop.step, loop.scored))
@@ -148,6 +151,7 @@ def _runnable(config: TrainConfig, ranks: Ranks, device: torch.device) -> TrainC
 
 def _prepare(
     config: TrainConfig,
+    origin: Origin,
     saved: Checkpoint | None,
     folder: RunFolder,
     ranks: Ranks,
@@ -157,7 +161,7 @@ def _prepare(
 ) -> Loop:
     source = saved
     if saved is None:
-        source = ranks.on_first(lambda: read_starting_point(config.init) if config.init else None)
+        source = ranks.on_first(lambda: origin.source)
         requested_config(config, source)  # raises now, not after the data is read
     dataset, splits, record = read_data(config, source, transforms, resuming=saved is not None, reporter=reporter)
     if len(set(ranks.gather((record["train"]["fingerprint"], splits.val.fingerprint())))) > 1:
