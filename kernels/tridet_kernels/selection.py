@@ -25,7 +25,7 @@ from tridet_kernels.levels import pick
 
 NOTHING = tl.constexpr(-(2**63))  # below every rank, and never selected
 HIGHEST = tl.constexpr(2**63 - 1)
-# Triton compiles anew when an integer in a tuple becomes 1, a multiple of 16 or an int64. MARK + 2 * n never does.
+# Triton compiles anew when an integer in a tuple becomes 1, a multiple of 16 or an int64. MARK + 2 * n keeps its kind.
 MARK = tl.constexpr(2**62 + 1)
 
 SHORT = 5  # times the ranks wanted: a row up to this long is sorted as it is
@@ -165,7 +165,7 @@ def select_sort_kernel(
         lower = tl.max(tl.where(splitter < upper, splitter, NOTHING))
 
         above = tl.zeros((RANKS,), tl.int32)
-        for first in range(0, count, RANKS):
+        for first in range(0, tl.where(upper == NOTHING, 0, count), RANKS):
             index = first + tl.arange(0, RANKS)
             above += (tl.load(ranks + index, index < count, NOTHING) > upper).to(tl.int32)
         before = tl.sum(above)

@@ -24,19 +24,32 @@ from tridet_kernels.detections.suppression import (
 )
 from tridet_kernels.launch import Results, cdiv, kernel
 from tridet_kernels.ordering import sort_key
+from tridet_kernels.selection import make_rank, select
 
 CHUNK = 2048  # ranks
 FEW = 128  # kept boxes up to which one launch is faster than a chunk's two
 SEVERAL = 320  # and up to which it is faster than those of four chunks or more
 PROGRAMS = 1024  # enough to fill a GPU
+SELECTED = 2**30  # segments * length^2, up to which `select` sorts them, and beyond which PyTorch's radix sort does
 KEYS = tl.constexpr(1024)  # per program
 
 
 @kernel()
-def nms_keys_kernel(scores: tl.tensor, keys: tl.tensor, count: tl.int64) -> None:
-    """keys[n] = an integer that sorts as scores[n] does, with NaN last."""
-    index = tl.program_id(0).to(tl.int64) * KEYS + tl.arange(0, KEYS)
-    tl.store(keys + index, sort_key(tl.load(scores + index, index < count)), index < count)
+def nms_ranks_kernel(
+    scores: tl.tensor,  # [segments, length]
+    ranks: tl.tensor,  # [segments, length]
+    length: tl.int32,
+    PADDED: tl.constexpr,
+) -> None:
+    """ranks[n] = rank(scores[n], n), with NaN last. Padding gets NOTHING."""
+    blocks = tl.cdiv(length, KEYS)
+    start = (tl.program_id(0) // blocks).to(tl.int64) * length
+    index = tl.program_id(0) % blocks * KEYS + tl.arange(0, KEYS)
+    real = index < length
+    score = tl.load(scores + start + index, real)
+    if PADDED:
+        real &= score > -float("inf")
+    tl.store(ranks + start + index, make_rank(sort_key(score), index, real), index < length)
 
 
 @kernel(
@@ -191,9 +204,12 @@ def greedy_nms(
     limit: int,
     padded: bool,
 ) -> None:
-    keys = scores
-    if not padded:
-        keys = torch.empty_like(scores, dtype=torch.int32)
-        nms_keys_kernel[(cdiv(keys.numel(), KEYS.value),)](scores, keys, keys.numel())
-    order = keys.sort(dim=-1, descending=True, stable=True).indices
-    suppress(out, Inputs(boxes, scores, groups, counts, order), scores.shape[-1], limit, threshold, padded)
+    segments = out.counts.numel()
+    length = scores.shape[-1]
+    ranks = out.counts.new_empty((segments, length))
+    nms_ranks_kernel[(segments * cdiv(length, KEYS.value),)](scores, ranks, length, PADDED=padded)
+    if segments * length**2 <= SELECTED:
+        order = select(ranks, segments, [length], length)
+    else:
+        order = ranks.sort(descending=True).values
+    suppress(out, Inputs(boxes, scores, groups, counts, order), length, limit, threshold, padded)

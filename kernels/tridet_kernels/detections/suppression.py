@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from tridet_kernels.boxes.box_math import as_rows, load_rows, overlap
+from tridet_kernels.selection import NOTHING, rank_index
 
 WORD = tl.constexpr(32)
 PADDING = tl.constexpr(1024)  # rows written per step
@@ -21,7 +22,7 @@ class Inputs(NamedTuple):
     scores: Any  # [segments, length]
     groups: Any  # [segments, length], or None
     counts: Any  # [segments], or None
-    order: Any  # [segments, length]: the index of the box of each rank. None if the boxes are sorted
+    order: Any  # [segments, length]: the boxes' ranks as `select` sorts them. None if the boxes are sorted
 
 
 class Kept(NamedTuple):
@@ -48,7 +49,12 @@ def load_ranked(
 ) -> tl.tuple:
     """The boxes of these ranks. If PADDED, a score of -inf marks padding."""
     mask &= rank < length
-    index = rank.to(tl.int64) if inputs.order is None else tl.load(inputs.order + segment * length + rank, mask, 0)
+    if inputs.order is None:
+        index = rank.to(tl.int64)
+    else:
+        entry = tl.load(inputs.order + segment * length + rank, mask, NOTHING)
+        mask = entry != NOTHING
+        index = rank_index(entry).to(tl.int64)
     row = segment * length + index
     score = tl.load(inputs.scores + row, mask, -float("inf"))
     group = tl.zeros_like(index) if inputs.groups is None else tl.load(inputs.groups + row, mask, 0)

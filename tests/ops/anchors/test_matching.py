@@ -128,15 +128,14 @@ def test_samples_are_balanced_and_encoded(backend, device, seed, samples):
 
 
 def test_sampling_is_uniform_and_follows_the_seed(backend, device):
-    images = 50
     anchors, matches = torch.tensor([[0.0, 0, 9, 9]] * 20, device=device), (torch.arange(20, device=device) % 2 - 1)
-    targets = Targets(*(field.expand(images, *field.shape[1:]) for field in one_image([[0, 0, 9, 9]], device)))
 
-    def draw(seed):
+    def draw(seed, images=2):
+        targets = Targets(*(field.expand(images, *field.shape[1:]) for field in one_image([[0, 0, 9, 9]], device)))
         torch.manual_seed(seed)
         return ops.sample_boxes(anchors, matches.expand(images, -1), targets, 8, 0.5).indices
 
-    first = draw(1)
-    assert torch.equal(first, draw(1))
-    assert not torch.equal(first, draw(2))
-    assert ((first.flatten().bincount() - 20) ** 2 / (20 * 0.6)).sum() < 45  # chi-squared at 18 degrees: p = 0.0004
+    assert torch.equal(draw(1), draw(1))
+    assert not torch.equal(draw(1), draw(2))
+    counts = draw(1, images=50).flatten().bincount()
+    assert ((counts - 20) ** 2 / (20 * 0.6)).sum() < 45  # chi-squared at 18 degrees: p = 0.0004

@@ -67,6 +67,15 @@ def test_sets_of_several_chunks(every_path, device):
     assert indices[0].tolist() == expected[:70]
 
 
+@pytest.mark.parametrize("selected", [0, 2**30], ids=["radix sort", "select"])
+def test_both_sorts_keep_ties_in_order(selected, kernels, device, monkeypatch):
+    monkeypatch.setattr("tridet_kernels.detections.nms.SELECTED", selected)
+    boxes, scores, _ = crowd(600)
+    tied = scores // 7 - 80
+    indices, _ = ops.padded_nms(boxes[None].to(device), tied[None].to(device), 0.25, 60)
+    assert indices[0].tolist() == torchvision.ops.nms(boxes, tied, 0.25)[:60].tolist()
+
+
 @pytest.mark.parametrize("real", [0, 64, 100])
 def test_detections_leave_out_padding(real, every_path, device):
     boxes, scores, labels = crowd(200)
