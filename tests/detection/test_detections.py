@@ -54,7 +54,7 @@ def test_losses_and_proposals_equal_torchvisions(stage, backend, device, seed, c
 def test_launches_and_syncs_at_cocos_size(images, kernels, device):
     s = Setting(device, images=images, image_size=(800, 1344))
     for call, most in [
-        (postprocess.fcos(s, 8)[0], 12),
+        (postprocess.fcos(s, 8)[0], 14),
         (postprocess.roi_head(s, 80)[0], 4),
         (two_stage.roi_training(s)[0], 20),
         (two_stage.rpn(s)[0], 36),

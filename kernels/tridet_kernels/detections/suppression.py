@@ -49,16 +49,16 @@ def load_ranked(
 ) -> tl.tuple:
     """The boxes of these ranks. If PADDED, a score of -inf marks padding."""
     mask &= rank < length
+    real = mask
     if inputs.order is None:
         index = rank.to(tl.int64)
     else:
         entry = tl.load(inputs.order + segment * length + rank, mask, NOTHING)
-        mask = entry != NOTHING
-        index = rank_index(entry).to(tl.int64)
+        real = entry != NOTHING  # Triton 3.6 fails to compile this as the mask of the loads below
+        index = tl.where(real, rank_index(entry), 0).to(tl.int64)
     row = segment * length + index
     score = tl.load(inputs.scores + row, mask, -float("inf"))
     group = tl.zeros_like(index) if inputs.groups is None else tl.load(inputs.groups + row, mask, 0)
-    real = mask
     if inputs.counts is not None:
         real &= index < tl.load(inputs.counts + segment)
     if PADDED:
