@@ -82,7 +82,7 @@ def test_compiles_for_every_gpu(name, launches, compile_launch):
     jobs += [(launch, "sm_90", config) for launch in usual(own) for config in range(1, len(KERNELS[name].configs))]
     by_dtype = {setting.dtype: launch for launch, (setting, _) in own.items()}
     everywhere = [by_dtype.get(torch.float16) or list(own)[-1]]
-    if re.search(r"\b(wg)?mma", compile_launch(everywhere[0], "sm_90", 0).ptx):
+    if torch.float32 in by_dtype and re.search(r"\b(wg)?mma", compile_launch(everywhere[0], "sm_90", 0).ptx):
         everywhere.append(by_dtype[torch.float32])
     assert_compile(compile_launch, jobs + [(launch, target, 0) for launch in everywhere for target in SHARED_KIB])
 
@@ -99,6 +99,7 @@ def test_compiles_on_the_oldest_triton(name, launches, compile_on_oldest):
     [
         *("roi_align_kernel", "roi_align_backward_kernel", "background_kernel", "background_backward_kernel"),
         *("epilogue_kernel", "epilogue_backward_kernel", "canvas_epilogue_kernel", "canvas_epilogue_backward_kernel"),
+        *("pointwise_kernel", "pointwise_backward_kernel", "max_pool_kernel", "resize_backward_kernel"),
         *("group_norm_moments_kernel", "group_norm_kernel", "group_norm_sums_kernel", "group_norm_backward_kernel"),
     ],
 )

@@ -28,6 +28,7 @@ from tridet_kernels.launch import cdiv, power_of_two
 from tridet_kernels.levels import count_blocks, floats, locate, pick
 
 TILE = tl.constexpr(4096)  # elements that a program takes in one step
+MOST_CHANNELS = 256  # in a block
 LARGE_LEVEL = 40_000  # pixels in all images; two of 800x1344 have 33,600 at stride 8
 
 
@@ -42,6 +43,11 @@ class Slots(NamedTuple):
     lefts: tuple[float, ...]
     canvas_heights: tuple[float, ...]
     canvas_widths: tuple[float, ...]
+
+
+class ChunkShape(NamedTuple):
+    elements: int
+    most_channels: int = MOST_CHANNELS
 
 
 class Chunks(NamedTuple):
@@ -70,13 +76,13 @@ class Layout:
         self.shared_slots = Slots._make(map(floats, zip(*[(0,) * 8] * self.alone, *shared)))
         self._chunks: dict[tuple[Any, ...], Chunks] = {}
 
-    def chunks(self, channels: int, steps: int, whole_slots: bool, shared_only: bool = False) -> Chunks:
-        """Chunks of `steps` tiles. A kernel that writes canvases takes `whole_slots`, to put zeros around levels."""
-        key = channels, steps, whole_slots, shared_only
+    def chunks(self, channels: int, shape: ChunkShape, whole_slots: bool, shared_only: bool = False) -> Chunks:
+        """A kernel that writes canvases takes `whole_slots`, to put zeros around the levels."""
+        key = channels, shape, whole_slots, shared_only
         if key not in self._chunks:
             slots = self.shared_slots if shared_only else self.slots
-            block, blocks = channel_blocks(channels)
-            size = TILE.value // block * steps
+            block, blocks = channel_blocks(channels, shape.most_channels)
+            size = shape.elements // block
             extents = (slots.slot_heights, slots.slot_widths) if whole_slots else (slots.heights, slots.widths)
             per_image = count_blocks(*extents, 1, size)
             arguments = slots, per_image, channels, block, size
@@ -106,14 +112,25 @@ def _side_by_side(sizes: Sequence[tuple[int, int]]) -> list[tuple[int, ...]]:
     return slots
 
 
+def new_map(like: torch.Tensor, images: int, channels: int, height: int, width: int) -> torch.Tensor:
+    """Channels-last."""
+    strides = height * width * channels, 1, width * channels, channels
+    return like.new_empty_strided((images, channels, height, width), strides)
+
+
 def new_maps(like: torch.Tensor, sizes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
-    """Channels-last maps of these sizes, with the images and channels of `like`."""
+    """Maps of these sizes, with the images and channels of `like`."""
     images, channels, _, _ = like.shape
+    return [new_map(like, images, channels, height, width) for height, width in sizes]
+
+
+def dense_maps(maps: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Maps from elsewhere as the kernels assume: channels-last and aligned."""
     return [
-        like.new_empty_strided(
-            (images, channels, height, width), (height * width * channels, 1, width * channels, channels)
-        )
-        for height, width in sizes
+        level.clone(memory_format=torch.channels_last)
+        if level.data_ptr() % 16
+        else level.contiguous(memory_format=torch.channels_last)
+        for level in maps
     ]
 
 
@@ -123,10 +140,19 @@ def as_pair(canvases: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tenso
 
 
 @functools.lru_cache(256)
-def channel_blocks(channels: int) -> tuple[int, int]:
+def channel_blocks(channels: int, most: int = MOST_CHANNELS) -> tuple[int, int]:
     """The channels that a program takes, and how many programs it takes to cover them."""
-    block = min(256, power_of_two(channels))
+    block = min(most, power_of_two(channels))
     return block, cdiv(channels, block)
+
+
+@triton.jit
+def own_row(height: tl.tensor, width: tl.tensor, PIXELS: tl.constexpr) -> tl.tuple:
+    """For a program that takes PIXELS of one row of a lone map: its image, y, [PIXELS, 1] x, and those pixels."""
+    blocks = tl.cdiv(width, PIXELS)
+    row = tl.program_id(0) // blocks
+    x = tl.program_id(0) % blocks * PIXELS + tl.arange(0, PIXELS)[:, None]
+    return (row // height).to(tl.int64), row % height, x, row.to(tl.int64) * width + x
 
 
 class Chunk(NamedTuple):

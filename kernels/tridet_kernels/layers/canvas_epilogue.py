@@ -8,9 +8,22 @@ import torch
 import triton.language as tl
 
 from tridet_kernels.launch import Site, kernel, warps
-from tridet_kernels.layers.canvas import TILE, Chunks, Layout, as_pair, find_pixels, new_maps, own_chunk, own_map
+from tridet_kernels.layers.canvas import (
+    TILE,
+    Chunks,
+    ChunkShape,
+    Layout,
+    as_pair,
+    find_pixels,
+    new_maps,
+    own_chunk,
+    own_map,
+)
+from tridet_kernels.layers.epilogue import rectify
 
 Maps = Sequence[torch.Tensor]
+ONE_TILE = ChunkShape(TILE.value)
+SUMMED = ChunkShape(8 * TILE.value)
 
 
 @kernel(*warps(4, 8), in_place=["targets"])
@@ -37,7 +50,7 @@ def canvas_epilogue_kernel(
     if bias is not None:
         values = values.to(tl.float32) + tl.load(bias + channel, channel < CHANNELS).to(tl.float32)
     if RELU:
-        values = tl.where(values < 0, 0.0, values)  # keeps a NaN
+        values = rectify(values)
     values = tl.where(on_level, values, 0.0)
     tl.store(
         own_map(targets, chunk) + target * CHANNELS + channel, values, (index < chunk.count) & (channel < CHANNELS)
@@ -103,7 +116,7 @@ def _launch(
 def pack(site: Site, levels: Maps, layout: Layout) -> list[torch.Tensor]:
     """The canvases. A level that is a canvas by itself is not copied."""
     canvases = [*levels[: layout.alone], *new_maps(levels[0], layout.canvas_sizes[layout.alone :])]
-    chunks = layout.chunks(levels[0].shape[1], 1, whole_slots=True, shared_only=True)
+    chunks = layout.chunks(levels[0].shape[1], ONE_TILE, whole_slots=True, shared_only=True)
     _launch(site, chunks, levels, canvases, from_canvas=False, to_canvas=True)
     return canvases
 
@@ -111,7 +124,7 @@ def pack(site: Site, levels: Maps, layout: Layout) -> list[torch.Tensor]:
 def unpack(site: Site, canvases: Maps, layout: Layout) -> list[torch.Tensor]:
     """Undo `pack`."""
     levels = [*canvases[: layout.alone], *new_maps(canvases[0], layout.sizes[layout.alone :])]
-    chunks = layout.chunks(canvases[0].shape[1], 1, whole_slots=False, shared_only=True)
+    chunks = layout.chunks(canvases[0].shape[1], ONE_TILE, whole_slots=False, shared_only=True)
     _launch(site, chunks, canvases, levels, from_canvas=True, to_canvas=False)
     return levels
 
@@ -122,7 +135,7 @@ def canvas_epilogue(
     """Fill `targets`, which may be `canvases` themselves. Without `to_canvas`, give each level a map of its own."""
     if not to_canvas:
         targets = [*targets[: layout.alone], *new_maps(canvases[0], layout.sizes[layout.alone :])]
-    chunks = layout.chunks(canvases[0].shape[1], 1, whole_slots=to_canvas)
+    chunks = layout.chunks(canvases[0].shape[1], ONE_TILE, whole_slots=to_canvas)
     _launch(site, chunks, canvases, targets, from_canvas=True, to_canvas=to_canvas, bias=bias, relu=relu)
     return list(targets)
 
@@ -132,7 +145,7 @@ def canvas_epilogue_backward(
 ) -> tuple[list[torch.Tensor], torch.Tensor]:
     """The gradients of the canvases, and the partial sums of the bias's. `outputs` is empty without ReLU."""
     channels = upstream[0].shape[1]
-    chunks = layout.chunks(channels, 8, whole_slots=True)
+    chunks = layout.chunks(channels, SUMMED, whole_slots=True)
     gradients = list(map(torch.empty_like, upstream)) if to_canvas else new_maps(upstream[0], layout.canvas_sizes)
     partials = upstream[0].new_empty((chunks.grid[0], channels), dtype=torch.float32)
     as_argument = as_pair if to_canvas else tuple

@@ -2,43 +2,33 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 
 from tridet_kernels.launch import Site, cdiv, kernel
 from tridet_kernels.layers.canvas import channel_blocks
+from tridet_kernels.layers.residuals import residual_pixels, resize_to_fit
 
 CHUNK_SIZE = 8192  # elements per program, which it takes a tile at a time
 SUMMED_CHUNK_SIZE = 32768  # in a backward pass that stores partial sums
 _relu_backward = torch.ops.aten.threshold_backward.default
 
 
-class Resize(NamedTuple):
-    height: float
-    width: float
-    residual_height: float
-    residual_width: float
+@triton.jit
+def load_bias(biases: tl.tensor, starts: tl.tuple, channel: tl.tensor, channels: tl.tensor) -> tl.tensor:
+    """The sum of the `channels` values from each of `starts` on, in float32; zeros if `biases` is None."""
+    bias = tl.zeros(channel.shape, tl.float32)
+    if biases is not None:
+        for term in tl.static_range(len(starts)):
+            bias += tl.load(biases + starts[term] + channel, channel < channels).to(tl.float32)
+    return bias
 
 
 @triton.jit
-def _nearest(position: tl.tensor, size: tl.tensor, source_size: tl.tensor) -> tl.tensor:
-    """The position that `interpolate(mode="nearest")` reads along one axis."""
-    return tl.minimum(tl.floor(position.to(tl.float32) * tl.div_rn(source_size, size)), source_size - 1).to(tl.int64)
-
-
-@triton.jit
-def _nearest_pixel(first: tl.tensor, index: tl.tensor, resize: tl.tuple) -> tl.tensor:
-    """The residual's pixels for the map's `first + index`. Only `first` is divided in 64 bits, which is slow."""
-    height = resize.height.to(tl.int32)
-    width = resize.width.to(tl.int32)
-    x = (first % width).to(tl.int32) + index
-    y = (first // width % height).to(tl.int32) + x // width
-    image = first // width // height + y // height
-    row = image * resize.residual_height.to(tl.int64) + _nearest(y % height, resize.height, resize.residual_height)
-    return row * resize.residual_width.to(tl.int64) + _nearest(x % width, resize.width, resize.residual_width)
+def rectify(values: tl.tensor) -> tl.tensor:
+    """ReLU, which keeps a NaN."""
+    return tl.where(values < 0, 0.0, values)
 
 
 @kernel(triton.Config({"TILE": 4096}, num_warps=4), triton.Config({"TILE": 8192}, num_warps=16), in_place=["target"])
@@ -46,7 +36,7 @@ def epilogue_kernel(
     source: tl.tensor,  # [pixels, C]
     target: tl.tensor,  # [pixels, C]; may be `source`
     biases: tl.tensor,  # or None
-    bias_starts: tl.tuple,  # the bias is the sum of the [C] values from each of these on
+    bias_starts: tl.tuple,
     residual: tl.tensor,  # [its pixels, C], or None
     resize: tl.tuple,  # None if the residual has the map's size
     pixels: tl.int64,
@@ -60,22 +50,15 @@ def epilogue_kernel(
     first = tl.program_id(0).to(tl.int64) * CHUNK
     count = tl.minimum(pixels - first, CHUNK).to(tl.int32)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    bias = tl.zeros((1, BLOCK), tl.float32)
-    if biases is not None:
-        for term in tl.static_range(len(bias_starts)):
-            bias += tl.load(biases + bias_starts[term] + channel, channel < CHANNELS).to(tl.float32)
+    bias = load_bias(biases, bias_starts, channel, CHANNELS)
     for start in tl.static_range(0, CHUNK, TILE // BLOCK):
         index = start + tl.arange(0, TILE // BLOCK)[:, None]
         offset = first * CHANNELS + (index * CHANNELS + channel)
         mask = (index < count) & (channel < CHANNELS)
         values = tl.load(source + offset, mask).to(tl.float32) + bias
-        if resize is not None:
-            values += tl.load(residual + _nearest_pixel(first, index, resize) * CHANNELS + channel, mask).to(tl.float32)
-        elif residual is not None:
-            values += tl.load(residual + offset, mask).to(tl.float32)
-        if RELU:
-            values = tl.where(values < 0, 0.0, values)  # keeps a NaN
-        tl.store(target + offset, values, mask)
+        if residual is not None:
+            values += tl.load(residual + residual_pixels(first, index, resize) * CHANNELS + channel, mask)
+        tl.store(target + offset, rectify(values) if RELU else values, mask)
 
 
 @kernel(triton.Config({"TILE": 4096}, num_warps=8), triton.Config({"TILE": 2048}, num_warps=4))
@@ -127,12 +110,7 @@ def epilogue(
     relu: bool,
 ) -> None:
     images, channels, height, width = shape = source.shape
-    resize = None
-    if residual is not None:
-        other = residual.shape
-        if other[:2] != shape[:2] if resizes else other != shape:
-            raise ValueError(f"a residual of {list(other)} does not fit a map of {list(shape)}")
-        resize = Resize(float(height), float(width), float(other[2]), float(other[3])) if resizes else None
+    resize = None if residual is None else resize_to_fit(shape, residual.shape, resizes)
     pixels = images * height * width
     block, blocks = channel_blocks(channels)
     chunk = CHUNK_SIZE // block
@@ -159,6 +137,7 @@ def epilogue_backward(
     grid = cdiv(pixels, chunk), blocks
     gradient = None if second_upstream is None and output is None else torch.empty_like(upstream)
     partials = upstream.new_empty((grid[0], channels), dtype=torch.float32) if with_bias else None
+    site = site.setdefault((second_upstream is None, output is None), {})  # a dispatch mode can change these
     epilogue_backward_kernel.launch_at(
         site, grid, upstream, second_upstream, output, gradient, partials, pixels, channels, block, chunk
     )

@@ -13,11 +13,11 @@ import torch
 import triton
 import triton.language as tl
 
-from tridet_kernels.launch import Site, cdiv, kernel, warps
+from tridet_kernels.launch import INTERPRETING, Site, cdiv, kernel, warps
 from tridet_kernels.levels import floats, pick
 
-FILTERS = tl.constexpr(16)  # per program
-COLUMNS = tl.constexpr(512)  # of a filter, per step
+FILTERS = tl.constexpr(16 if INTERPRETING else 2)  # per program: a GPU wants many, and the interpreter few
+COLUMNS = tl.constexpr(1024)  # of a filter, per step
 MOST_WEIGHTS = 24  # per launch, since their pointers are the kernel's arguments
 ALIGNMENT = tl.constexpr(128)  # in elements: where a folded weight, or a norm's terms, may start
 
@@ -29,7 +29,7 @@ class Table(NamedTuple):
     filters: tuple[float, ...]
     inputs: tuple[float, ...]
     taps: tuple[float, ...]
-    contiguous: tuple[float, ...]  # 1 if it is stored as [filters, inputs, taps], and 0 if channels-last
+    transposed: tuple[float, ...]  # 1 if it is stored as [filters, inputs, taps], and 0 if that is channels-last
     starts: tuple[float, ...]  # in `folded`, in units of ALIGNMENT
     first_terms: tuple[float, ...]  # in `terms`: its filters' shifts start here, and their scales follow
     eps: tuple[float, ...]
@@ -50,7 +50,7 @@ class Filters(NamedTuple):
     count: tl.tensor
     inputs: tl.tensor
     taps: tl.tensor
-    contiguous: tl.tensor
+    transposed: tl.tensor
     term: tl.tensor
 
 
@@ -67,7 +67,7 @@ def _own_filters(table: tl.tuple) -> tl.tuple:
         pick(table.filters, weight).to(tl.int32),
         pick(table.inputs, weight).to(tl.int32),
         pick(table.taps, weight).to(tl.int32),
-        pick(table.contiguous, weight) != 0,
+        pick(table.transposed, weight) != 0,
         pick(table.first_terms, weight).to(tl.int32) + index,
     )
 
@@ -76,15 +76,17 @@ def _own_filters(table: tl.tuple) -> tl.tuple:
 def _scale_and_transpose(
     source: tl.tensor, target: tl.tensor, scale: tl.tensor, own: tl.tuple, rows: tl.tensor, columns: tl.tensor
 ) -> None:
-    """target = scale * source. If the weight is contiguous, a filter goes from [rows, columns] to [columns, rows]."""
+    """target = scale * source. If the weight is transposed, a filter goes from [rows, columns] to [columns, rows]."""
     start = own.index.to(tl.int64) * (rows * columns)
     source += start
     target += start
     for first in range(0, rows * columns, COLUMNS):
         place = first + tl.arange(0, COLUMNS)[None, :]
         mask = (own.index < own.count) & (place < rows * columns)
-        values = tl.load(source + tl.where(own.contiguous, place % rows * columns + place // rows, place), mask)
-        tl.store(target + place, values.to(tl.float32) * scale, mask)
+        read = place
+        if own.transposed:
+            read = place % rows * columns + place // rows
+        tl.store(target + place, tl.load(source + read, mask).to(tl.float32) * scale, mask)
 
 
 @kernel(*warps(8))
@@ -124,6 +126,14 @@ def fold_weights_backward_kernel(
     _scale_and_transpose(pick(upstream, own.weight), pick(gradients, own.weight), scale, own, own.taps, own.inputs)
 
 
+class View(NamedTuple):
+    """The arguments of `as_strided` that give a weight's folded form."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    start: int
+
+
 class _Launch(NamedTuple):
     members: list[int]  # which weights
     norms: Norms | None
@@ -151,10 +161,10 @@ class Folding:
         self.dense = all(weight.is_contiguous() == flag for weight, flag in zip(weights, self.contiguous))
         *self.starts, self.size = _aligned_starts([weight.numel() for weight in weights])
         *self.shift_starts, self.terms = _aligned_starts([2 * len(weight) for weight in weights])
-        self.views = []  # the arguments of `as_strided` that give each weight's folded form
+        self.views = []
         for weight, start in zip(weights, self.starts):
             _, inputs, height, width = weight.shape
-            self.views.append((tuple(weight.shape), (height * width * inputs, 1, width * inputs, inputs), start))
+            self.views.append(View(tuple(weight.shape), (height * width * inputs, 1, width * inputs, inputs), start))
         self.launches = self._launches(range(len(weights)))
         self.backward_launches = self._launches([index for index, own in enumerate(trained) if own])
 
@@ -173,8 +183,9 @@ class Folding:
         programs = 0
         for index in members:
             filters, inputs, height, width = self.weights[index].shape
+            transposed = self.contiguous[index] and height * width > 1
             places = self.starts[index] // ALIGNMENT.value, self.shift_starts[index]
-            rows.append((programs, filters, inputs, height * width, self.contiguous[index], *places, self.eps[index]))
+            rows.append((programs, filters, inputs, height * width, transposed, *places, self.eps[index]))
             programs += cdiv(filters, FILTERS.value)
         norms = Norms(*zip(*[self.norms[index] for index in members])) if self.norms[members[0]] else None
         return _Launch(members, norms, (programs, 1), Table(*map(floats, zip(*rows))), site={})

@@ -14,11 +14,15 @@ import torch
 import triton
 import triton.language as tl
 
-from tridet_kernels.launch import Site, cdiv, kernel, power_of_two, warps
-from tridet_kernels.layers.canvas import TILE, Layout, as_pair, find_pixels, own_chunk, own_map
+from tridet_kernels.launch import Site, cdiv, kernel, power_of_two
+from tridet_kernels.layers.canvas import ChunkShape, Layout, as_pair, find_pixels, own_chunk, own_map
 
-SUMMED_STEPS = 8  # tiles in a chunk, when summing
-APPLIED_STEPS = 4
+TILE = tl.constexpr(2048)  # elements that a program takes in one step
+# With few channels a chunk has many pixels, so that its sums and its parameters are a small part of the work.
+SUMMED = ChunkShape(16 * TILE.value, most_channels=64)
+APPLIED = ChunkShape(8 * TILE.value, most_channels=64)
+# STAGES is the number of tiles whose loads are under way at once.
+STREAMING = [triton.Config({"STAGES": 4}, num_warps=count) for count in (4, 8)]
 
 
 class Parameters(NamedTuple):
@@ -107,7 +111,7 @@ def own_groups(
     return Groups(first_chunk, pixels, group * MEMBERS + member, real, own * 2 * GROUPS + group, group < GROUPS)
 
 
-@kernel(*warps(8, 4))
+@kernel(*STREAMING)
 def group_norm_moments_kernel(
     canvases: tl.tuple,
     partials: tl.tensor,  # [B * chunks, 2, C]
@@ -116,6 +120,7 @@ def group_norm_moments_kernel(
     CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """For each chunk and channel: the mean of x, and the sum of (x - mean)^2."""
     chunk = own_chunk(slots, per_image, CHUNK, False)
@@ -125,7 +130,7 @@ def group_norm_moments_kernel(
     centre = tl.load(source + first * CHANNELS, channel < CHANNELS, 0.0).to(tl.float32)  # near the mean
     sums = tl.zeros((TILE // BLOCK, BLOCK), tl.float32)
     squares = tl.zeros((TILE // BLOCK, BLOCK), tl.float32)
-    for start in range(0, chunk.count, TILE // BLOCK):
+    for start in tl.range(0, chunk.count, TILE // BLOCK, num_stages=STAGES):
         pixel, on_level = find_pixels(chunk, start + tl.arange(0, TILE // BLOCK)[:, None], True)
         mask = on_level & (channel < CHANNELS)
         x = tl.where(mask, tl.load(source + pixel * CHANNELS, mask).to(tl.float32) - centre, 0.0)
@@ -176,7 +181,7 @@ def group_norm_statistics_kernel(
             tl.store(statistics + own.place + GROUPS, tl.rsqrt(tl.abs(moment) + eps), own.real_group)
 
 
-@kernel(*warps(8, 4))
+@kernel(*STREAMING)
 def group_norm_kernel(
     canvases: tl.tuple,
     outputs: tl.tuple,  # canvases
@@ -188,12 +193,13 @@ def group_norm_kernel(
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
     GROUPS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """output = relu(gamma * normalised + beta) on each level, and 0 around it."""
     chunk = own_chunk(slots, per_image, CHUNK, True)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     normaliser = load_normaliser(parameters, statistics, slots, chunk, channel, CHANNELS, GROUPS)
-    for start in range(0, chunk.count, TILE // BLOCK):
+    for start in tl.range(0, chunk.count, TILE // BLOCK, num_stages=STAGES):
         index = start + tl.arange(0, TILE // BLOCK)[:, None]
         pixel, on_level = find_pixels(chunk, index, True)
         offset = pixel * CHANNELS + channel
@@ -222,7 +228,7 @@ def group_norm(
     sources = as_pair(canvases)
     images, channels, _, _ = sources[0].shape
     levels = len(layout.sizes)
-    chunks = layout.chunks(channels, SUMMED_STEPS, whole_slots=False)
+    chunks = layout.chunks(channels, SUMMED, whole_slots=False)
     partials = sources[0].new_empty((chunks.grid[0], 2, channels), dtype=torch.float32)
     group_norm_moments_kernel.launch_at(site, chunks.grid, sources, partials, *chunks.arguments)
 
@@ -234,7 +240,7 @@ def group_norm(
     )
 
     outputs = list(map(torch.empty_like, canvases))
-    chunks = layout.chunks(channels, APPLIED_STEPS, whole_slots=True)
+    chunks = layout.chunks(channels, APPLIED, whole_slots=True)
     group_norm_kernel.launch_at(
         site, chunks.grid, sources, as_pair(outputs), parameters, statistics, *chunks.arguments, groups
     )

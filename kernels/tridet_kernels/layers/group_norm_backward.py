@@ -12,11 +12,13 @@ from collections.abc import Sequence
 import torch
 import triton.language as tl
 
-from tridet_kernels.launch import Site, kernel, warps
-from tridet_kernels.layers.canvas import TILE, Layout, as_pair, find_pixels, own_chunk, own_map
+from tridet_kernels.launch import Site, kernel
+from tridet_kernels.layers.canvas import Layout, as_pair, find_pixels, own_chunk, own_map
 from tridet_kernels.layers.group_norm import (
-    APPLIED_STEPS,
-    SUMMED_STEPS,
+    APPLIED,
+    STREAMING,
+    SUMMED,
+    TILE,
     Parameters,
     load_normaliser,
     normalise,
@@ -26,7 +28,7 @@ from tridet_kernels.layers.group_norm import (
 )
 
 
-@kernel(*warps(8, 4))
+@kernel(*STREAMING)
 def group_norm_sums_kernel(
     canvases: tl.tuple,
     upstream: tl.tuple,  # canvases
@@ -39,6 +41,7 @@ def group_norm_sums_kernel(
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
     GROUPS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """For each chunk and channel: the sums of n, of g * n and of g."""
     chunk = own_chunk(slots, per_image, CHUNK, False)
@@ -47,7 +50,7 @@ def group_norm_sums_kernel(
     sum_n = tl.zeros((TILE // BLOCK, BLOCK), tl.float32)
     sum_gn = sum_n
     sum_g = sum_n
-    for start in range(0, chunk.count, TILE // BLOCK):
+    for start in tl.range(0, chunk.count, TILE // BLOCK, num_stages=STAGES):
         pixel, on_level = find_pixels(chunk, start + tl.arange(0, TILE // BLOCK)[:, None], True)
         offset = pixel * CHANNELS + channel
         mask = on_level & (channel < CHANNELS)
@@ -111,7 +114,7 @@ def group_norm_totals_kernel(
     tl.store(result + 2 * CHANNELS, beta_gradient, own.real)
 
 
-@kernel(*warps(8, 4))
+@kernel(*STREAMING)
 def group_norm_backward_kernel(
     canvases: tl.tuple,
     upstream: tl.tuple,  # canvases
@@ -125,6 +128,7 @@ def group_norm_backward_kernel(
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
     GROUPS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """gradient = dx on each level, and 0 around it."""
     chunk = own_chunk(slots, per_image, CHUNK, True)
@@ -132,7 +136,7 @@ def group_norm_backward_kernel(
     normaliser = load_normaliser(parameters, statistics, slots, chunk, channel, CHANNELS, GROUPS)
     mean_g = per_channel(means, normaliser.place, channel < CHANNELS)
     mean_gn = per_channel(means, normaliser.place + GROUPS, channel < CHANNELS)
-    for start in range(0, chunk.count, TILE // BLOCK):
+    for start in tl.range(0, chunk.count, TILE // BLOCK, num_stages=STAGES):
         index = start + tl.arange(0, TILE // BLOCK)[:, None]
         pixel, on_level = find_pixels(chunk, index, True)
         offset = pixel * CHANNELS + channel
@@ -155,7 +159,7 @@ def group_norm_backward(
     maps = as_pair(canvases), as_pair(upstream)
     images, levels, _, groups = statistics.shape
     channels = canvases[0].shape[1]
-    chunks = layout.chunks(channels, SUMMED_STEPS, whole_slots=False)
+    chunks = layout.chunks(channels, SUMMED, whole_slots=False)
     partials = statistics.new_empty((chunks.grid[0], 3, channels))
     group_norm_sums_kernel.launch_at(
         site, chunks.grid, *maps, partials, parameters, statistics, *chunks.arguments, groups
@@ -180,7 +184,7 @@ def group_norm_backward(
     )
 
     gradients = list(map(torch.empty_like, canvases))
-    chunks = layout.chunks(channels, APPLIED_STEPS, whole_slots=True)
+    chunks = layout.chunks(channels, APPLIED, whole_slots=True)
     group_norm_backward_kernel.launch_at(
         site, chunks.grid, *maps, as_pair(gradients), parameters, statistics, means, *chunks.arguments, groups
     )

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from tridet_kernels.launch import Site
+from tridet_kernels.layers import stem
 from tridet_kernels.layers.fold_weights import Folding
+from tridet_kernels.layers.pointwise import CHANNEL_STEP
 
 _DTYPE = attrgetter("dtype")
 _REQUIRES_GRAD = attrgetter("requires_grad")
@@ -24,6 +26,9 @@ class PlannedStep(NamedTuple):
     # A frozen norm's shifts are added by the step's epilogue, and so are those of a shortcut, which then needs none.
     shifts: tuple[int, ...]  # where each of the two starts, among the folding's terms
     has_epilogue: bool
+    is_pointwise: bool  # for `pointwise`, as the next is for `stem`
+    is_stem: bool
+    ends_source_relu: bool  # its source comes straight from a ReLU, and the backward pass meets no reader after it
     spent: list[int]  # the values that no later step reads
     site: Site
 
@@ -44,6 +49,7 @@ class Plan:
         constants: Sequence[Tensor],
         dtype: torch.dtype,
         inputs: int,
+        per_level: bool,
         input_gradients: Sequence[bool] | None,
     ) -> None:
         for step, weight in zip(steps, weights):
@@ -67,10 +73,14 @@ class Plan:
             self.is_kept[value] = needed and step.relu and step.group_norm is None
 
         last_reader = {read: index for index, step in enumerate(steps) for read in _reads(step)}
+        first_reader = {read: index for index, step in reversed(list(enumerate(steps))) for read in _reads(step)}
+        rectified = {value for value, step in enumerate(steps, inputs) if step.relu and step.group_norm is None}
         shortcuts = _shortcuts(steps, outputs, inputs)
+        own_products = _has_tensor_cores(weights[0].device, dtype)
         self.steps = []
-        for index, step in enumerate(steps):
+        for index, (step, weight) in enumerate(zip(steps, weights)):
             value = inputs + index
+            geometry = (*map(_shortened, (step.stride, step.padding, step.dilation)), step.groups)
             shifted = [index] if step.frozen_norm else []
             shifted += [step.residual - inputs] if step.residual in shortcuts else []
             does_work = bool(shifted) or step.bias is not None or step.residual is not None or step.relu
@@ -78,10 +88,13 @@ class Plan:
                 PlannedStep(
                     step,
                     value,
-                    geometry=(*map(_shortened, (step.stride, step.padding, step.dilation)), step.groups),
+                    geometry,
                     is_output=value in outputs,
                     shifts=tuple(self.folding.shift_starts[own] for own in shifted),
                     has_epilogue=does_work and value not in shortcuts,
+                    is_pointwise=own_products and not per_level and _is_pointwise(step, weight, geometry),
+                    is_stem=own_products and weight.shape == stem.WEIGHT_SHAPE and geometry == stem.GEOMETRY,
+                    ends_source_relu=step.source in rectified and first_reader[step.source] == index,
                     spent=[read for read in _reads(step) if last_reader[read] == index and read not in outputs],
                     site={},
                 )
@@ -98,6 +111,19 @@ def signature(weights: Sequence[Tensor], vectors: Sequence[Tensor], constants: S
         list(map(_REQUIRES_GRAD, tensors)),
         list(map(Tensor.stride, weights)),
     ]
+
+
+def _has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether tridet's own products suit the GPU: NVIDIA's from Ampere on. A CPU only runs them for the tests."""
+    recent = device.type != "cuda" or (not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0))
+    return recent and dtype in (torch.float16, torch.bfloat16)
+
+
+def _is_pointwise(step: Any, weight: Tensor, geometry: tuple[Any, ...]) -> bool:
+    filters, inputs, *window = weight.shape
+    whole_steps = filters % CHANNEL_STEP.value == inputs % CHANNEL_STEP.value == 0
+    plain = not (step.relu_first or step.max_pool or step.group_norm)
+    return whole_steps and plain and window == [1, 1] and geometry == ((1,), (0,), (1,), 1)
 
 
 def _shortened(pair: tuple[int, ...]) -> tuple[int, ...]:

@@ -50,7 +50,7 @@ def _differentiated(setting: Setting, run: Callable[[], Sequence[Tensor]], input
             results = run()
             if not upstream:  # small where rounding could decide a ReLU, and small enough for sums to fit float16
                 upstream.extend(result.detach().tanh() / 16 for result in results)
-            gradients = torch.autograd.grad(results, inputs, upstream)
+            gradients = torch.autograd.grad(results, inputs, upstream) if inputs else []
         return [*results, *[gradient.to(setting.dtype) for gradient in gradients]]  # as precise as the maps
 
     return call
@@ -73,6 +73,33 @@ def top_down_path(setting: Setting) -> Call:
     bias = _vector(setting)
     network = Network((step,), (2,), [_copying_weight(setting, step).detach()], [bias], [])
     return _differentiated(setting, lambda: network(maps), [*maps, bias])
+
+
+@workload(layouts=CHANNELS_LAST)
+def bottleneck_block(setting: Setting) -> Call:
+    """1x1 convolutions over all channels: a block whose input comes from a ReLU, and then a lateral connection."""
+    maps = [*setting.maps(128, [8]), *setting.maps(64, [16])]
+    dense = POINTWISE._replace(groups=1, relu=True)
+    steps = (
+        dense._replace(frozen_norm=FrozenNorm(0, 1.0)),
+        dense._replace(source=2, frozen_norm=FrozenNorm(4, 1.0)),
+        dense._replace(source=3, frozen_norm=FrozenNorm(8, 1.0), residual=2),
+        dense._replace(source=4, bias=0, residual=1, resize_residual=True, relu=False),
+    )
+    widths = [(128, 128), (1024, 128), (128, 1024), (64, 128)]
+    weights = [_copying_weight(setting, dense, filters, inputs).detach() for filters, inputs in widths]
+    constants = [vector for filters, _ in widths[:3] for vector in _frozen_norm(setting, filters)]
+    network = Network(steps, (5,), weights, [_vector(setting, size=64).detach()], constants)
+    return _differentiated(setting, lambda: network(maps), maps)
+
+
+@workload(layouts=CHANNELS_LAST)
+def frozen_stem(setting: Setting) -> Call:
+    images = setting.maps(3, [1 if setting.large else 4])[0].detach()
+    pooling = (3, 3), (2, 2), (1, 1), (1, 1), False
+    step = Step(0, (2, 2), (3, 3), (1, 1), groups=1, frozen_norm=FrozenNorm(0, 1.0), relu=True, max_pool=pooling)
+    network = Network((step,), (1,), [_copying_weight(setting, step, 64, 3).detach()], [], _frozen_norm(setting, 64))
+    return _differentiated(setting, lambda: network([images]), [])
 
 
 def _head(setting: Setting, steps: tuple[Step, ...], vectors: list[Tensor]) -> Call:
