@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from tridet_kernels.launch import Config, Grid, Kernel
 
 MEASURED = Path(__file__).with_name("measured")
+# The GPU's cycles of waiting before each timed launch. Without them, the host's time to launch would decide the race.
+_HEAD_START = 500_000
 
 
 def choose(kernel: Kernel, first: torch.Tensor, grid: Grid, arguments: dict[str, Any]) -> Config | None:
@@ -30,12 +32,12 @@ def choose(kernel: Kernel, first: torch.Tensor, grid: Grid, arguments: dict[str,
         if shipped is not None and shipped in [config.all_kwargs() for config in kernel.configs]:
             kernel.tuned[key] = shipped
         elif not torch.cuda.is_current_stream_capturing():
-            kernel.tuned[key] = _fastest(kernel, variant, grid, arguments)
+            kernel.tuned[key] = _fastest(kernel, first, variant, grid, arguments)
     return kernel.tuned.get(key)
 
 
-def _fastest(kernel: Kernel, variant: str, grid: Grid, arguments: dict[str, Any]) -> Config:
-    tuner = triton.autotune(kernel.configs, ["variant"], cache_results=True)(_Trial(kernel.fn))
+def _fastest(kernel: Kernel, first: torch.Tensor, variant: str, grid: Grid, arguments: dict[str, Any]) -> Config:
+    tuner = triton.autotune(kernel.configs, ["variant"], cache_results=True)(_Trial(kernel.fn, first.is_cuda))
     # An in-place kernel is tuned on copies: the tuner's own `restore_value` cannot see inside tuples.
     copies = {name: _copied(arguments[name]) for name in kernel.in_place}
     tuner.run(grid=grid, warmup=False, variant=variant, **arguments | copies, **kernel.options)
@@ -52,11 +54,14 @@ def _copied(value: Any) -> Any:
 class _Trial:
     """A JIT function with one more argument, `variant`, since Triton's tuner cannot see dtypes inside tuples."""
 
-    def __init__(self, fn: Any) -> None:
+    def __init__(self, fn: Any, on_gpu: bool) -> None:
         self.fn = fn
+        self.on_gpu = on_gpu
         self.arg_names = [*fn.arg_names, "variant"]
 
     def run(self, *, variant: str, **keywords: Any) -> Any:
+        if self.on_gpu:
+            torch.cuda._sleep(_HEAD_START)
         return self.fn.run(**keywords)
 
 
