@@ -11,7 +11,7 @@ from tridet import Batch
 from tridet.diagnostics.agreement import assert_agree
 from tridet.models import InferenceStep
 from tridet.models.graphs import EAGER_CALLS, CudaGraphs, collector_paused
-from tridet.training import TrainConfig, TrainStep, make_optimizer, set_learning_rate
+from tridet.training import TrainConfig, TrainStep, make_optimizer, set_learning_rate, train_unchecked
 
 OPTIONS = {
     "fcos_tiny": {"fcos": {"score_threshold": 0.0}},
@@ -26,7 +26,7 @@ each_family = pytest.mark.parametrize("name", OPTIONS)
 def _graphs_on_any_device(device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     if device.type != "cuda":
-        monkeypatch.setattr(CudaGraphs, "__init__", lambda graphs, device: None)
+        monkeypatch.setattr(CudaGraphs, "__init__", lambda graphs, device, if_room=False: None)
         monkeypatch.setattr(CudaGraphs, "run", lambda graphs, work, batch: work(batch))
 
 
@@ -89,6 +89,44 @@ def test_captured_inference_equals_eager(name, device):
         assert expected.counts.min() > 0
         for actual, wanted in zip(found, expected):
             assert_agree(actual, wanted)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Grows by one at each replay of a graph."""
+    seen = []
+    replay = torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: seen.append(replay(graph)))
+    return seen
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("deterministic")
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("fcos_tiny", {"average": 0.9, "accumulate": 2}),
+        ("faster_rcnn_tiny", {}),
+        ("faster_rcnn_tiny", {"recipe": "alternating"}),
+    ],
+)
+def test_a_run_is_captured_by_default_and_learns_the_same_weights(name, options, settings, replays):
+    settings |= toy.settings(name) | options
+    eager = train_unchecked(settings | {"capture": False}).model
+    assert not replays
+    captured = train_unchecked(settings, overwrite=True).model
+    assert replays
+    # A captured step has its learning rate in float32, and an eager one in float64.
+    torch.testing.assert_close(captured.state_dict(), eager.state_dict(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+def test_by_default_a_step_that_fills_the_memory_is_not_captured(settings, replays, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (torch.cuda.memory_reserved(), None))
+    train_unchecked(settings)
+    assert not replays
+    train_unchecked(settings | {"capture": True}, overwrite=True)
+    assert replays
 
 
 def test_a_dropped_step_frees_its_graphs_without_the_collector(device):

@@ -59,14 +59,14 @@ def during_step(monkeypatch):
 
     def arrange(number, action):
         countdown = iter(range(number - 1, -(10**6), -1))
-        update = TrainStep._update
+        update = TrainStep.__call__
 
         def disturbed(step, batch):
             if next(countdown) == 0:
                 action()
             return update(step, batch)
 
-        monkeypatch.setattr(TrainStep, "_update", disturbed)
+        monkeypatch.setattr(TrainStep, "__call__", disturbed)
 
     return arrange
 

@@ -21,7 +21,7 @@ def add_fields(parser: argparse.ArgumentParser, title: str, config: type) -> Non
     for setting in dataclasses.fields(config):
         hint = hints[setting.name]
         options: dict[str, Any] = {"metavar": _METAVARS.get(setting.name, "VALUE")}
-        if hint is bool:
+        if hint in (bool, bool | None):
             options = {"action": argparse.BooleanOptionalAction}
         elif get_origin(hint) is Literal:
             options = {"choices": get_args(hint)}

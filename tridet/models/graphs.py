@@ -34,14 +34,19 @@ class CudaGraphs(Generic[Result]):
 
     The work is passed at each call and never kept: an owner's method would make a cycle, which would keep the graphs
     until the collector next runs. They share one memory pool, which is safe as each result is copied out at once.
+
+    Args:
+        if_room: Leave a shape eager if it takes much of the GPU's memory, since its graph would hold as much again.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, if_room: bool = False) -> None:
         if device.type != "cuda":
             raise ValueError(f"capture needs a CUDA GPU, and the model is on {device}")
         self.device = device
+        self.if_room = if_room
         self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Batch, Result]] = {}
         self._calls = Counter[Hashable]()
+        self._too_large: set[Hashable] = set()
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
 
@@ -49,8 +54,10 @@ class CudaGraphs(Generic[Result]):
         shape = tuple((tensor.shape, tensor.dtype) for tensor in _tensors(batch))
         self._calls[shape] += 1
         with torch.cuda.device(self.device):
-            if self._calls[shape] <= EAGER_CALLS:
+            if self._calls[shape] <= EAGER_CALLS or shape in self._too_large:
                 result = self._warm_up(work, batch.to(self.device, non_blocking=True))
+                if self.if_room and self._calls[shape] == EAGER_CALLS and not _has_room():
+                    self._too_large.add(shape)
             else:
                 if shape not in self.graphs:
                     self.graphs[shape] = self._capture(work, batch)
@@ -75,6 +82,12 @@ class CudaGraphs(Generic[Result]):
         capture = torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local")
         with collector_paused(), capture:
             return graph, inputs, work(inputs)
+
+
+def _has_room() -> bool:
+    """Whether what this process holds on the current GPU would fit twice more: for a graph, and for larger shapes."""
+    free, _ = torch.cuda.mem_get_info()
+    return free >= 2 * torch.cuda.memory_reserved()
 
 
 @contextlib.contextmanager

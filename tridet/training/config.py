@@ -88,7 +88,7 @@ class TrainConfig:
     device: str = _setting("auto", "cpu, cuda, cuda:N or mps; auto takes a CUDA GPU if there is one", free=True)
     workers: int | None = _setting(None, "threads that decode images (default: up to 8 per GPU)", ge=0, free=True)
     compile: bool = _setting(False, "compile the model with torch.compile", free=True)
-    capture: bool = _setting(False, "replay the step as one CUDA graph per batch shape", free=True)
+    capture: bool | None = _setting(None, "replay steps as CUDA graphs (default: where that is safe)", free=True)
     log_every: int = _setting(10, "steps between lines of the log", ge=1, free=True)
     checkpoint_every: int = _setting(500, "steps between checkpoints; each evaluation also writes one", ge=1, free=True)
     eval_every: int | None = _setting(None, "epochs between evaluations; 0 for none (default: auto)", ge=0, free=True)

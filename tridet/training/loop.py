@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -16,9 +16,11 @@ from torch import Tensor
 from tridet.data import Split, TrainLoader
 from tridet.distributed import Ranks
 from tridet.models import Detector
+from tridet.models.backbones import BACKBONES
 from tridet.models.checkpoint import Checkpoint
 from tridet.models.devices import device_of
 from tridet.models.scoring import Evaluation, evaluate_model, rpn_recall
+from tridet.ops.backend import uses_triton
 from tridet.training.config import TrainConfig
 from tridet.training.folder import RunFolder
 from tridet.training.interruption import Interruption
@@ -176,12 +178,18 @@ class Loop:
             accumulate=config.accumulate,
             process_group=self.ranks.group,
             compile=config.compile,
-            capture=config.capture,
+            capture=self._default_capture() if config.capture is None else config.capture,
         )
         if saved is not None:
             _restore(self._state(), saved.state)
             if self._scaler_state:
                 self.update.scaler.load_state_dict(self._scaler_state)
+
+    def _default_capture(self) -> Literal["if_room", False]:
+        """A graph cannot hold a read from the device, which PyTorch's ops make and someone else's backbone may."""
+        lone_gpu = self.device.type == "cuda" and not torch.version.hip and self.ranks.group is None
+        own_code = self.model.config.backbone in BACKBONES and uses_triton(torch.empty(0, device=self.device))
+        return "if_room" if lone_gpu and own_code and not torch.is_anomaly_enabled() else False
 
     def _result(self) -> Detector:
         """The model to evaluate and to keep."""
