@@ -28,6 +28,7 @@ NAMES = ("cat", "Ünïcode", 'a "quoted" one')
 INPUT = {"min_size": 64, "max_size": 160, "image_mean": (128 / 255,) * 3, "image_std": (0.01,) * 3}
 # Sizes at which resizing is exact or absent, so that no rounding decides which boxes win. None is traced.
 SIZES = ((64, 64), (64, 150), (97, 64), (32, 50), (1, 160), (160, 1))
+WIDE = {"single_level": 8, "fpn_channels": 128}  # enough for Winograd's algorithm, in the pyramid's convolution
 any_size = pytest.mark.skipif(torch.__version__ < exporting.ANY_SIZE_NEEDS, reason="needs a newer PyTorch")
 needs_onnx = pytest.mark.skipif(not importlib.util.find_spec("onnxscript"), reason="needs the export extra")
 
@@ -115,14 +116,17 @@ def test_each_kind_of_fcos_head_exports(preset, tmp_path):
 @pytest.mark.parametrize("kind", ["fcos", "align", "pool"])
 @any_size
 def test_an_onnx_file_detects_alike(kind, tmp_path, monkeypatch):
+    import onnx
+
     def one_map(config, maps):
         return torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, padding=1), torch.nn.MaxPool2d(16))
 
     monkeypatch.setitem(BACKBONES, "one map", Backbone(build=one_map, strides=(16,), channels=(8,), weights=""))
     pool = {"backbone": "one map", "size_multiple": 1, "rpn": {"anchor_sizes": ((16, 40),)}, "roi": {"pooling": "pool"}}
-    model = fcos(single_level=8) if kind == "fcos" else faster_rcnn(**pool if kind == "pool" else {})
+    model = fcos(**WIDE) if kind == "fcos" else faster_rcnn(**pool if kind == "pool" else {})
     tridet.export(model, tmp_path / "model.onnx")
     assert_detects_alike(model, tmp_path / "model.onnx")
+    assert winograd_count(onnx.load(tmp_path / "model.onnx")) == (kind == "fcos")
 
 
 @pytest.mark.slow
@@ -143,11 +147,11 @@ def test_the_manuals_lines_run_a_program_where_tridet_cannot_be_imported(tmp_pat
 def test_a_fixed_graph_is_static_and_with_nms_gives_the_models_detections(tmp_path):
     import onnx
 
-    model = fcos("task_aligned")
+    model = fcos("task_aligned", fpn_channels=128)
     tridet.export(model, tmp_path / "model.onnx", fixed_shape=(2, 60, 90))
-    assert not {"NonMaxSuppression", "NonZero"} & {
-        node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node
-    }
+    written = onnx.load(tmp_path / "model.onnx")
+    assert not {"NonMaxSuppression", "NonZero"} & {node.op_type for node in written.graph.node}
+    assert winograd_count(written) == 0
     images = noise(120, 90).reshape(2, 60, 90, 3)
     expected = model.predict(tridet.Batch.from_lists(list(torch.from_numpy(images).permute(0, 3, 1, 2)))).to_list()
     for boxes, scores, labels, found in zip(*opened(tmp_path / "model.onnx")[0](images), expected):
@@ -199,6 +203,56 @@ def test_onnx_resizes_as_pytorch_does_but_for_rounding():
         differences.append(np.abs(actual.astype(int) - expected).ravel())
     assert np.concatenate(differences).max() <= 1
     assert np.concatenate(differences).mean() < 0.005
+
+
+@needs_onnx
+@any_size
+def test_winograds_algorithm_takes_the_convolutions_that_it_suits_and_gives_pytorchs_results():
+    import onnxruntime
+
+    from tridet.models.onnx_ops import translations
+
+    class Convolutions(torch.nn.ModuleList):
+        def forward(self, level):
+            return *(layer(level) for layer in self), self[0](level.repeat(2, 1, 1, 1))
+
+    torch.manual_seed(0)
+    usual = {"in_channels": 128, "out_channels": 136, "kernel_size": 3, "padding": 1}
+    suited = [{}, {"bias": False}]
+    others = [{"out_channels": 8}, {"kernel_size": 1}, {"stride": 2}, {"padding": (1, 2)}, {"groups": 2}]
+    others.append({"dilation": 2, "padding": 2})
+    layers = Convolutions(torch.nn.Conv2d(**usual | changes) for changes in suited + others).eval()
+    model = torch.onnx.export(
+        layers,
+        (torch.zeros(1, 128, 9, 11),),
+        dynamic_shapes=[dict.fromkeys((2, 3), torch.export.Dim.DYNAMIC)],
+        opset_version=18,
+        custom_translation_table=translations(winograd=True),
+    ).model_proto
+    assert winograd_count(model) == len(suited)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    layers.double().requires_grad_(False)
+    for size in itertools.product((1, 2, 3, 4, 5, 8, 14), (1, 7)):
+        level = torch.randn(1, 128, *size)
+        for actual, expected in zip(session.run(None, {"level": level.numpy()}), layers(level.double()), strict=True):
+            torch.testing.assert_close(torch.from_numpy(actual), expected.float())
+
+
+def winograd_count(model):
+    """Its convolutions have a group for each of six points."""
+    return sum(field.name == "group" and field.i == 6 for node in model.graph.node for field in node.attribute)
+
+
+@pytest.mark.slow
+@needs_onnx
+@any_size
+def test_the_command_can_leave_convolutions_plain(tmp_path):
+    import onnx
+
+    tridet.save(fcos(**WIDE), tmp_path / "model.safetensors")
+    file = tmp_path / "model.onnx"
+    assert main(["export", "--checkpoint", str(tmp_path), "--out", str(file), "--plain-convolutions"]) == 0
+    assert winograd_count(onnx.load(file)) == 0
 
 
 def fake_writer(monkeypatch, change=lambda boxes, scores, labels: (boxes, scores, labels)):

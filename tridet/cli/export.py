@@ -23,6 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--check-images", nargs="+", default=(), metavar="IMAGE_OR_FOLDER", help="also check the file on these"
     )
+    parser.add_argument(
+        "--plain-convolutions",
+        action="store_true",
+        help="an ONNX file without Winograd's algorithm, to quantise it or to run it on something other than a CPU",
+    )
     add_fields(parser, "changing the model's own settings", Adjustments)
 
 
@@ -32,6 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.out,
         fixed_shape=arguments.fixed_shape,
         check_images=arguments.check_images,
+        plain_convolutions=arguments.plain_convolutions,
         **given_fields(arguments, Adjustments),
     )
     if compared:

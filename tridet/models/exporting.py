@@ -9,6 +9,7 @@ import json
 import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,7 @@ def export(
     *,
     fixed_shape: Sequence[int] | None = None,
     check_images: Images = (),
+    plain_convolutions: bool = False,
     **adjustments: Any,
 ) -> int:
     """Write the model as ONNX or as a `torch.export` program, with its resizing, decoding, NMS and class names.
@@ -59,6 +61,8 @@ def export(
         fixed_shape: Batch size, height and width. The file then takes `images` [B, H, W, 3], does not resize them,
             and gives the [B, N] candidates of the last NMS.
         check_images: Your own images to check the file on, beside generated ones, in any form that `detect` takes.
+        plain_convolutions: In an ONNX file for any size, do not rewrite convolutions by Winograd's algorithm, which is
+            chosen for onnxruntime on a CPU. Other files always have plain ones.
         adjustments: `min_size`, `max_size`, `max_detections`, `score_threshold` or `nms_threshold`.
 
     Returns:
@@ -71,7 +75,8 @@ def export(
     model = Adjustments(**checked(adjustments, Adjustments)).applied_to(model)
     model = copy.deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
     module = (AnySize(model) if fixed_shape is None else FixedSize(model)).eval()
-    write = _write_onnx if path.suffix == ".onnx" else _write_program
+    winograd = fixed_shape is None and not plain_convolutions
+    write = partial(_write_onnx, winograd=winograd) if path.suffix == ".onnx" else _write_program
     metadata = {"class_names": json.dumps(class_names(model)), "threshold": json.dumps(model.threshold)}
     images = [*_generated(), *each_image(one_or_many(check_images))]
     for image in images:
@@ -122,7 +127,9 @@ def _write_program(module: nn.Module, example: Tensor, sizes: Any, metadata: dic
     return torch.export.load(file).module()
 
 
-def _write_onnx(module: nn.Module, example: Tensor, sizes: Any, metadata: dict[str, str], file: Path) -> Runner:
+def _write_onnx(
+    module: nn.Module, example: Tensor, sizes: Any, metadata: dict[str, str], file: Path, *, winograd: bool
+) -> Runner:
     import onnxruntime
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
@@ -136,7 +143,7 @@ def _write_onnx(module: nn.Module, example: Tensor, sizes: Any, metadata: dict[s
         dynamic_shapes=sizes,
         output_names=OUTPUTS,
         opset_version=18,
-        custom_translation_table=translations(),
+        custom_translation_table=translations(winograd),
         verbose=False,
     )
     ClearMetadataAndDocStringPass()(program.model)  # they hold this machine's paths

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torchvision  # noqa: F401 (registers its ops)
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 from onnxscript import opset18 as onnx
 
 _BLOCK = 8  # new rows from one matrix product
+_TILE = 4  # output rows that Winograd's algorithm computes together
+_POINTS = (0, 1, -1, 0.5, -2)  # where it evaluates its polynomials, and at infinity. These round little.
+_FEWEST_CHANNELS = 128  # with fewer, its transforms cost about as much as it saves
 
 
-def translations() -> dict[Any, Any]:
+def translations(winograd: bool = False) -> dict[Any, Any]:
     """The ops that PyTorch's exporter lacks, and those that it writes in a form that onnxruntime runs slowly."""
     return {
         torch.ops.torchvision.roi_pool.default: _roi_pool,
         torch.ops.aten.sort.stable: _stable_sort,
         torch.ops.aten.addcmul.default: _addcmul,
         torch.ops.aten._upsample_bilinear2d_aa.default: _resize,
-    }
+    } | ({torch.ops.aten.conv2d.default: _convolve} if winograd else {})
 
 
 def _roi_pool(level: Any, rois: Any, scale: float, height: int, width: int) -> Any:
@@ -34,6 +39,59 @@ def _stable_sort(values: Any, stable: bool, dim: int = -1, descending: bool = Fa
 def _addcmul(shift: Any, values: Any, scale: Any) -> Any:
     """In the order that onnxruntime folds into a convolution."""
     return onnx.Add(onnx.Mul(values, scale), shift)
+
+
+def _convolve(
+    maps: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Sequence[int] = (1, 1),
+    padding: Sequence[int] = (0, 0),
+    dilation: Sequence[int] = (1, 1),
+    groups: int = 1,
+) -> Any:
+    stride, padding, dilation = (np.broadcast_to(sides, 2).tolist() for sides in (stride, padding, dilation))
+    outputs, inputs, *kernel = weight.shape
+    is_usual = kernel == [3, 3] and stride == padding == dilation == [1, 1] and groups == 1
+    if not (is_usual and maps.shape[0] == 1 and min(inputs, outputs) >= _FEWEST_CHANNELS):
+        return onnx.Conv(maps, weight, bias, strides=stride, pads=padding * 2, dilations=dilation, group=groups)
+    convolved = _winograd(maps, weight)
+    return convolved if bias is None else onnx.Add(convolved, onnx.Unsqueeze(bias, [1, 2]))
+
+
+def _winograd(level: Any, weight: Any) -> Any:
+    """A padded 3x3 convolution of [1, C, H, W] with half the multiplications: F(4, 3) of Lavin and Gray, CVPR 2016.
+
+    Down each column, six rows d and a filter's three rows g give four rows, A^T [(G g) * (B^T d)].
+    Along the rows, each of those six products stays a convolution.
+    """
+    outputs, inputs, _, _ = weight.shape
+    span = _TILE + 2
+    a_t, g, b_t = map(_constant, (_powers(_TILE).T, _powers(3), np.linalg.inv(_powers(span)).T))
+    filters = onnx.MatMul(g, weight)  # [outputs, inputs, span, 3], which a runtime computes once, as it loads the file
+    filters = onnx.Reshape(onnx.Transpose(filters, perm=[2, 0, 1, 3]), [span * outputs, inputs, 1, 3])
+
+    height, width = onnx.Shape(level, start=2, end=3), onnx.Shape(level, start=3)
+    padded = onnx.Pad(level, [1, _TILE], axes=[2])
+    rows = onnx.Flatten(padded, axis=3)  # of one channel after another
+    channel_starts = onnx.Mul(np.arange(inputs).tolist(), onnx.Shape(padded, start=2, end=3))
+    tile_starts = onnx.Unsqueeze(channel_starts, [1]) + onnx.Range(0, onnx.Squeeze(height), _TILE)
+    tiles = onnx.Gather(rows, tile_starts + onnx.Unsqueeze(list(range(span)), [1, 2]))  # [span, inputs, tiles, W]
+
+    tiles = _reshaped(onnx.MatMul(b_t, onnx.Flatten(tiles)), 1, span * inputs, -1, width)
+    products = onnx.Conv(tiles, filters, pads=[0, 1, 0, 1], group=span)  # [1, span * outputs, tiles, W]
+    rows = _reshaped(onnx.MatMul(a_t, onnx.Reshape(products, [span, -1])), _TILE, -1, width)
+    rows = _reshaped(onnx.Transpose(rows, perm=[1, 0, 2]), 1, outputs, -1, width)
+    return onnx.Slice(rows, [0], height, [2])
+
+
+def _powers(count: int) -> np.ndarray:
+    """The matrix from a polynomial's `count` coefficients to its values at `_POINTS` and at infinity."""
+    return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
+
+
+def _constant(matrix: np.ndarray) -> Any:
+    return onnx.Constant(value=numpy_helper.from_array(matrix.astype(np.float32)))
 
 
 def _resize(image: Any, size: Any, align_corners: bool) -> Any:
