@@ -222,8 +222,9 @@ def test_predict_writes_only_what_reaches_the_minimum_score(checkpoint, tmp_path
         return detections_in(tmp_path / "detections.json")
 
     everything = written(0)
-    assert len(everything) > 3
-    assert written(everything[2]["score"]) == everything[:3]
+    third = everything[2]["score"]
+    assert third > everything[-1]["score"]
+    assert written(third) == [row for row in everything if row["score"] >= third]  # half precision makes ties
 
 
 def test_predict_draws_and_writes_from_the_models_threshold(checkpoint, tmp_path, capsys):

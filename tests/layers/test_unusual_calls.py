@@ -11,6 +11,7 @@ from tests.support import stock
 from tridet import layers
 from tridet.diagnostics.agreement import assert_agree
 from tridet.layers.sequence import Chain
+from tridet.layers.swap import has_own_methods
 
 
 def plain_and_fused(module):
@@ -85,3 +86,12 @@ def test_gradients_for_each_sample(backend, device):
 
     plain, fused = plain_and_fused(stock.backbone().to(device))
     assert_agree(gradients(fused), gradients(plain), 2e-4)
+
+
+def test_compiled_code_notices_a_method_that_is_replaced_later():
+    module = torch.nn.Identity()
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: x + has_own_methods(module), fullgraph=True, backend="eager")
+    assert compiled(torch.zeros(())) == 0
+    module.extra_repr = lambda: "mine"
+    assert compiled(torch.zeros(())) == 1

@@ -39,16 +39,17 @@ def unswap_all(root: nn.Module) -> None:
 def has_own_methods(module: object, *ignored: str) -> bool:
     """Whether a method was replaced on this instance. `Module.compile` does not count."""
     kind = type(module)
-    if torch.compiler.is_compiling():  # PyTorch 2.11 can look a name up in an instance's dict, but cannot list it
-        names = [name for name in _names_in(kind) if name in module.__dict__ and callable(getattr(module, name))]
+    if torch.compiler.is_compiling():
+        # PyTorch 2.11 cannot list an instance's dict. `getattr` comes first, since it makes the compiler guard a name.
+        names = [name for name in _methods(kind) if callable(getattr(module, name)) and name in module.__dict__]
     else:
         names = [name for name, value in vars(module).items() if callable(value) and hasattr(kind, name)]
     return any(name != "_compiled_call_impl" and name not in ignored for name in names)
 
 
 @torch.compiler.assume_constant_result
-def _names_in(kind: type) -> tuple[str, ...]:
-    return tuple(name for name in dir(kind) if not name.startswith("__"))
+def _methods(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if not name.startswith("__") and callable(getattr(kind, name)))
 
 
 def stock_class(part: object) -> type:
