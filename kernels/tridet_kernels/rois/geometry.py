@@ -17,7 +17,7 @@ from tridet_kernels.launch import Grid, cdiv
 
 REACH = tl.constexpr(2.0**29)  # RoIPool clamps corners to this many cells, so that sizes fit in int32
 MOST_BINS = tl.constexpr(64)  # of one RoI, in one program of a forward pass
-NCHW_SHARE = tl.constexpr(4)  # there a program takes this many times fewer channels, as each has cache lines of its own
+NCHW_SHARE = tl.constexpr(8)  # there a program takes this many times fewer channels, as each has cache lines of its own
 FORWARD_CONFIGS = (
     triton.Config({"MOST_CHANNELS": 64}, num_warps=4),
     triton.Config({"MOST_CHANNELS": 64}, num_warps=8),
@@ -85,18 +85,20 @@ def load_roi(
     mask: tl.tensor,
     images: tl.int32,
     rows: tl.int32,
-    PADDED: tl.constexpr,
+    columns: tl.int32,
 ) -> tl.tuple:
-    """Whether the RoI is usable, its image, and its box. Both are zeros for one that is not."""
-    if PADDED:
+    """Whether the RoI is usable, its image, and its box. Both are zeros for one that is not.
+
+    `rows` and `columns` are the last two sizes of `boxes`. One binary serves both forms, as a list may become either.
+    """
+    row = boxes + roi.to(tl.int64) * columns
+    box = load_box(row + (columns - 4), mask)
+    if columns == 4:
         image = roi // rows
-        box = load_box(boxes + roi.to(tl.int64) * 4, mask)
         if counts is not None:
             mask &= roi % rows < tl.load(counts + image, mask, 0)
     else:
-        row = boxes + roi.to(tl.int64) * 5
         number = tl.load(row, mask, -1.0)
-        box = load_box(row + 1, mask)
         mask = (number >= 0) & (number < images)
         image = number.to(tl.int32)
     for side in tl.static_range(4):

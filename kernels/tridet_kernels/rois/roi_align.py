@@ -76,7 +76,7 @@ def _column_taps(bins: Span, group: tl.tensor, size: tl.tensor, RATIO: tl.conste
 @kernel(*FORWARD_CONFIGS, exact=True)
 def roi_align_kernel(
     maps: tl.tuple,  # per level [B, CHANNELS, H, W]
-    boxes: tl.tensor,  # [K, 5], or [B, rows, 4] if PADDED
+    boxes: tl.tensor,  # [rows, 5] or [B, rows, 4]
     counts: tl.tensor,  # [B], or None
     result: tl.tensor,  # [K, CHANNELS, HEIGHT, WIDTH]
     heights: tl.tuple,
@@ -85,19 +85,19 @@ def roi_align_kernel(
     rule: tl.tuple,
     images: tl.int32,
     rows: tl.int32,
+    columns: tl.int32,
     CHANNELS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     RATIO: tl.constexpr,
     KIND: tl.constexpr,
-    PADDED: tl.constexpr,
     MAPS_LAST: tl.constexpr,
     RESULT_LAST: tl.constexpr,
     MOST_CHANNELS: tl.constexpr,
 ) -> None:
     """result[k, c, bin] = the sum over the bin's rows y and columns x of weight(y) * weight(x) * map[c, y, x]."""
     roi, bins, channel = own_bins(HEIGHT * WIDTH, CHANNELS, MOST_CHANNELS, MAPS_LAST)
-    usable, image, box = load_roi(boxes, counts, roi, roi >= 0, images, rows, PADDED)
+    usable, image, box = load_roi(boxes, counts, roi, roi >= 0, images, rows, columns)
     level = choose_level(box, rule, len(maps))
     wanted = (bins < HEIGHT * WIDTH) & (channel < CHANNELS)
     total = tl.zeros(wanted.shape, tl.float32)
@@ -149,12 +149,12 @@ def roi_align(
         rule,
         images,
         rows=boxes.shape[-2],
+        columns=boxes.shape[-1],
         CHANNELS=channels,
         HEIGHT=sampling.height,
         WIDTH=sampling.width,
         RATIO=sampling.ratio,
         KIND="aligned" if sampling.aligned else "align",
-        PADDED=boxes.dim() == 3,
         MAPS_LAST=maps_last,
         RESULT_LAST=channels_last,
     )

@@ -13,7 +13,7 @@ from tridet_kernels.launch import Gradients, cdiv, kernel
 from tridet_kernels.levels import map_offset, pick
 from tridet_kernels.rois.geometry import fitted_block
 from tridet_kernels.rois.samples import cell_weights
-from tridet_kernels.rois.tiles import Step, Tile, add_bins, list_rois, own_tile, tile_maps
+from tridet_kernels.rois.tiles import Step, Tile, add_bins, list_rois, lists_in, own_tile, tile_maps
 
 SIDE = tl.constexpr(8)
 
@@ -55,9 +55,10 @@ def _add_step(total: tl.tensor, step: Step, tile: Tile, inputs: tl.tuple, RATIO:
 def roi_align_backward_kernel(
     upstream: tl.tensor,  # [K, HEIGHT, WIDTH, CHANNELS]
     gradients: tl.tuple,  # per level [B, CHANNELS, H, W]
-    lists: tl.tuple,
+    table: tl.tensor,
     tiling: tl.tuple,
     images: tl.int32,
+    rois: tl.int32,
     CHANNELS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -71,6 +72,7 @@ def roi_align_backward_kernel(
     block: tl.constexpr = fitted_block(CHANNELS, BYTES // item_bytes, 16)
     step: tl.constexpr = _step_size(item_bytes)
     last_step: tl.constexpr = step // 4 if step >= 64 else 0  # a product takes at least 16
+    lists = lists_in(table, rois)
     tile, channel = own_tile(tiling, images, CHANNELS, block, SIDE, MARGIN=1)
     channel = channel[None, :]
     inputs = (upstream + channel, CHANNELS, channel < CHANNELS)
@@ -100,15 +102,16 @@ def roi_align_backward(
     maps = tuple(gradients.maps)
     images, channels, _, _ = maps[0].shape
     kind = "aligned" if sampling.aligned else "align"
-    lists = list_rois(upstream, boxes, counts, images=images, scales=scales, rule=rule, kind=kind)
-    tiling, tiles = tile_maps(maps, SIDE.value)
+    by_bin, table = list_rois(upstream, boxes, counts, images=images, scales=scales, rule=rule, kind=kind)
+    tiling, tiles = tile_maps(SIDE.value, *[level.shape for level in maps])
     cell_bytes = channels * upstream.itemsize
     roi_align_backward_kernel[lambda config: (tiles * cdiv(cell_bytes, config["BYTES"]),)](
-        upstream.contiguous(memory_format=torch.channels_last),
+        by_bin,
         maps,
-        lists,
+        table,
         tiling,
         images,
+        rois=upstream.shape[0],
         CHANNELS=channels,
         HEIGHT=sampling.height,
         WIDTH=sampling.width,

@@ -19,10 +19,9 @@ from tridet_kernels.rois.geometry import (
     load_roi,
     own_bins,
 )
-from tridet_kernels.rois.tiles import Step, Tile, add_bins, list_rois, own_tile, tile_maps
+from tridet_kernels.rois.tiles import Step, Tile, add_bins, list_rois, lists_in, own_tile, tile_maps
 
 SIDE = tl.constexpr(2)  # each bin is compared with every cell of a tile, so tiles are small
-STEP = tl.constexpr(8)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
@@ -37,25 +36,25 @@ def _cells(span: Span, index: tl.tensor, size: tl.int32) -> tl.tuple:
 @kernel(*FORWARD_CONFIGS, exact=True)
 def roi_pool_kernel(
     level: tl.tensor,  # [B, CHANNELS, height, width]
-    boxes: tl.tensor,  # [K, 5], or [B, rows, 4] if PADDED
+    boxes: tl.tensor,  # [rows, 5] or [B, rows, 4]
     counts: tl.tensor,  # [B], or None
     maxima: tl.tensor,  # [K, CHANNELS, HEIGHT, WIDTH]
     argmax: tl.tensor,  # [K, HEIGHT, WIDTH, CHANNELS]: y * width + x, or -1
     scale: tl.tensor,
     images: tl.int32,
     rows: tl.int32,
+    columns: tl.int32,
     height: tl.int32,
     width: tl.int32,
     CHANNELS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
     MAPS_LAST: tl.constexpr,
     MOST_CHANNELS: tl.constexpr,
 ) -> None:
     """maxima[k, c, bin] = the first of the largest level[c, y, x] in the bin, or 0 if the bin is empty."""
     roi, bins, channel = own_bins(HEIGHT * WIDTH, CHANNELS, MOST_CHANNELS, MAPS_LAST)
-    usable, image, box = load_roi(boxes, counts, roi, roi >= 0, images, rows, PADDED)
+    usable, image, box = load_roi(boxes, counts, roi, roi >= 0, images, rows, columns)
     top, down = _cells(lay_bins(box[1], box[3], scale, HEIGHT, "pool"), bins // WIDTH, height)
     left, across = _cells(lay_bins(box[0], box[2], scale, WIDTH, "pool"), bins % WIDTH, width)
     filled = usable & (bins < HEIGHT * WIDTH) & (down > 0) & (across > 0)
@@ -81,12 +80,14 @@ def roi_pool_kernel(
 
 @triton.jit
 def _add_step(totals: tl.tuple, step: Step, tile: Tile, inputs: tl.tuple, CHANNELS: tl.constexpr) -> tl.tuple:
-    """To the total of each cell of the tile, add the gradients of the maxima that lie on it."""
+    """To the [lanes, channels] totals of each cell of the tile, add the gradients of the maxima that lie on it."""
     upstream, argmax, channel = inputs
+    lanes: tl.constexpr = totals[0].shape[0]
+    shape: tl.constexpr = (step.row.shape[0] // lanes, lanes, channel.shape[0])
     offset = step.row[:, None] * CHANNELS + channel[None, :]
     mask = step.real[:, None] & (channel < CHANNELS)[None, :]
-    gradient = tl.load(upstream + offset, mask, 0.0).to(tl.float32)
-    chosen = tl.load(argmax + offset, mask)
+    gradient = tl.load(upstream + offset, mask, 0.0).reshape(shape).to(tl.float32)
+    chosen = tl.load(argmax + offset, mask).reshape(shape)
     updated = ()
     for i in tl.static_range(SIDE * SIDE):
         cell = (tile.top + i // SIDE.value).to(tl.int64) * tile.width + (tile.left + i % SIDE.value)
@@ -95,28 +96,44 @@ def _add_step(totals: tl.tuple, step: Step, tile: Tile, inputs: tl.tuple, CHANNE
     return updated
 
 
+@triton.jit
+def _sum_lanes(total: tl.tensor) -> tl.tensor:
+    """`tl.sum(total, 0)`, which across warps would be slowed by conflicts in shared memory."""
+    total = tl.trans(total)
+    for _ in tl.static_range(3):
+        if total.shape[1] > 1:
+            even, odd = tl.split(total.reshape(total.shape[0], total.shape[1] // 2, 2))
+            total = even + odd
+    return total.reshape(total.shape[0])
+
+
 @kernel(
-    triton.Config({"MOST_CHANNELS": 512, "SCAN": 256}, num_warps=2, num_stages=1),
-    triton.Config({"MOST_CHANNELS": 256, "SCAN": 64}, num_warps=1, num_stages=1),
+    triton.Config({"MOST_CHANNELS": 256, "SCAN": 256, "STEP": 32, "LANES": 4}, num_warps=4, num_stages=1),
+    triton.Config({"MOST_CHANNELS": 256, "SCAN": 128, "STEP": 16, "LANES": 2}, num_warps=2, num_stages=1),
+    triton.Config({"MOST_CHANNELS": 64, "SCAN": 128, "STEP": 32, "LANES": 4}, num_warps=1, num_stages=1),
     exact=True,
 )
 def roi_pool_backward_kernel(
     upstream: tl.tensor,  # [K, HEIGHT, WIDTH, CHANNELS]
     argmax: tl.tensor,  # likewise
     gradient: tl.tensor,  # [B, CHANNELS, H, W]
-    lists: tl.tuple,
+    table: tl.tensor,
     tiling: tl.tuple,
     images: tl.int32,
+    rois: tl.int32,
     CHANNELS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     MAPS_LAST: tl.constexpr,
     MOST_CHANNELS: tl.constexpr,
     SCAN: tl.constexpr,
+    STEP: tl.constexpr,
+    LANES: tl.constexpr,  # a step's bins that lie in different threads, and so are not added up until the end
 ) -> None:
     """gradient[c, cell] = the sum of upstream[bin, c] over the bins with argmax[bin, c] = cell."""
+    lists = lists_in(table, rois)
     tile, channel = own_tile(tiling, images, CHANNELS, fitted_block(CHANNELS, MOST_CHANNELS), SIDE, MARGIN=0)
-    zeros = tl.zeros(channel.shape, tl.float32)
+    zeros = tl.zeros((LANES, channel.shape[0]), tl.float32)
     totals = (zeros, zeros, zeros, zeros)
     inputs = (upstream, argmax, channel)
     totals = add_bins(totals, lists, tile, inputs, _add_step, CHANNELS, SCAN, STEP, 0, HEIGHT, WIDTH)
@@ -125,7 +142,7 @@ def roi_pool_backward_kernel(
         y = tile.top + i // SIDE.value
         x = tile.left + i % SIDE.value
         offset = map_offset(tile.image, channel, y * width + x, tile.height * width, CHANNELS, MAPS_LAST)
-        tl.store(gradient + offset, totals[i], (y < tile.height) & (x < tile.width) & (channel < CHANNELS))
+        tl.store(gradient + offset, _sum_lanes(totals[i]), (y < tile.height) & (x < tile.width) & (channel < CHANNELS))
 
 
 def roi_pool(
@@ -148,12 +165,12 @@ def roi_pool(
         scale,
         images,
         rows=boxes.shape[-2],
+        columns=boxes.shape[-1],
         height=height,
         width=width,
         CHANNELS=channels,
         HEIGHT=size[0],
         WIDTH=size[1],
-        PADDED=boxes.dim() == 3,
         MAPS_LAST=maps_last,
     )
 
@@ -169,15 +186,16 @@ def roi_pool_backward(
     scale: float,
 ) -> None:
     images, channels, _, _ = gradients.level.shape
-    lists = list_rois(upstream, boxes, counts, images=images, scales=(scale,), rule=None, kind="pool")
-    tiling, tiles = tile_maps([gradients.level], SIDE.value)
+    by_bin, table = list_rois(upstream, boxes, counts, images=images, scales=(scale,), rule=None, kind="pool")
+    tiling, tiles = tile_maps(SIDE.value, gradients.level.shape)
     roi_pool_backward_kernel[lambda config: (tiles * cdiv(channels, config["MOST_CHANNELS"]),)](
-        upstream.contiguous(memory_format=torch.channels_last),
+        by_bin,
         argmax,
         gradients.level,
-        lists,
+        table,
         tiling,
         images,
+        rois=upstream.shape[0],
         CHANNELS=channels,
         HEIGHT=size[0],
         WIDTH=size[1],

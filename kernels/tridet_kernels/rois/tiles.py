@@ -1,12 +1,14 @@
 """The skeleton of the RoI ops' backward passes, which need no atomics, zero-fill or cast.
 
-One launch lists the RoIs of each image and level, in index order. In the next, a program owns a square tile of one
-map: it scans that list, adds what each bin near the tile sends it, and stores once. The bins of many RoIs are laid
-end to end and taken a step at a time, so a crowded tile costs what its bins do, not what its RoIs do.
+One launch lists the RoIs of each image and level, in index order, and makes their gradient channels-last. In the next,
+a program owns a square tile of one map: it scans that list, adds what each bin near the tile sends it, and stores
+once. The bins of many RoIs are laid end to end and taken a step at a time, so a crowded tile costs what its bins do,
+not what its RoIs do.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,19 +17,29 @@ import triton
 import triton.language as tl
 
 from tridet_kernels.boxes.box_math import as_rows, load_box, load_rows
-from tridet_kernels.launch import kernel
-from tridet_kernels.levels import count_blocks, level_sizes, locate, pick
-from tridet_kernels.rois.geometry import Span, choose_level, clamp, from_bin, lay_bins, load_roi
+from tridet_kernels.launch import cdiv, kernel
+from tridet_kernels.levels import count_blocks, floats, locate, pick
+from tridet_kernels.rois.geometry import (
+    Span,
+    bin_pointers,
+    choose_level,
+    clamp,
+    fitted_block,
+    from_bin,
+    lay_bins,
+    load_roi,
+)
 
 GROUP = tl.constexpr(512)  # RoIs listed per step
+PATCH = tl.constexpr(64)  # the most bins, and channels, that one program transposes
 
 
 class Lists(NamedTuple):
     """The usable RoIs, by image and then level."""
 
-    bounds: torch.Tensor  # [B * levels, 2]: where each list starts and ends
-    rois: torch.Tensor  # [K]
-    spans: torch.Tensor  # [K, 4]: each listed RoI's `Span` in y, then in x
+    spans: tl.tensor  # [K, 4]: each listed RoI's `Span` in y, then in x
+    rois: tl.tensor  # [K]
+    bounds: tl.tensor  # [B * levels, 2]: where each list starts and ends
 
 
 class Tiling(NamedTuple):
@@ -70,29 +82,62 @@ class Step(NamedTuple):
     x: Span
 
 
+@triton.jit
+def lists_in(table: tl.tensor, rois: tl.int32) -> Lists:
+    """The lists share one int32 tensor, since each allocation costs the host microseconds."""
+    rois = rois.to(tl.int64)
+    return Lists(table.to(tl.pointer_type(tl.float32)), table + 4 * rois, table + 5 * rois)
+
+
+@triton.jit
+def _transpose(
+    source: tl.tensor, target: tl.tensor, patch: tl.tensor, BINS: tl.constexpr, CHANNELS: tl.constexpr
+) -> None:
+    """One patch of [K, CHANNELS, BINS] into [K, BINS, CHANNELS]."""
+    across: tl.constexpr = (BINS + PATCH - 1) // PATCH
+    down: tl.constexpr = (CHANNELS + PATCH - 1) // PATCH
+    roi = patch // (across * down)
+    bins = patch % across * PATCH + tl.arange(0, fitted_block(BINS, PATCH))[None, :]
+    channel = patch // across % down * PATCH + tl.arange(0, fitted_block(CHANNELS, PATCH))[:, None]
+    inside = (bins < BINS) & (channel < CHANNELS)
+    values = tl.load(bin_pointers(source, roi, bins, channel, BINS, CHANNELS, False), inside)
+    tl.store(bin_pointers(target, roi, bins, channel, BINS, CHANNELS, True), values, inside)
+
+
 @kernel(exact=True)
 def list_rois_kernel(
-    boxes: tl.tensor,  # [K, 5], or [B, rows, 4] if PADDED
+    upstream: tl.tensor,  # [K, CHANNELS, HEIGHT, WIDTH]
+    by_bin: tl.tensor,  # [K, HEIGHT, WIDTH, CHANNELS]
+    boxes: tl.tensor,  # [rows, 5] or [B, rows, 4]
     counts: tl.tensor,  # [B], or None
-    lists: tl.tuple,
+    table: tl.tensor,
     scales: tl.tuple,
     rule: tl.tuple,  # None for one level
     images: tl.int32,
+    rois: tl.int32,
     rows: tl.int32,
+    columns: tl.int32,
+    CHANNELS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     KIND: tl.constexpr,
-    PADDED: tl.constexpr,
 ) -> None:
-    """Program `image * levels + level` writes that list. A first pass counts the RoIs of the lists before it."""
+    """Program `image * levels + level` writes that list. A first pass counts the RoIs of the lists before it.
+
+    Any further programs copy `upstream` to `by_bin`.
+    """
     own = tl.program_id(0)
+    if own >= images * len(scales):
+        _transpose(upstream, by_bin, own - images * len(scales), HEIGHT * WIDTH, CHANNELS)
+        return
+    lists = lists_in(table, rois)
     scale = pick(scales, own % len(scales))
-    first = own // len(scales) * rows * PADDED
+    first = own // len(scales) * rows if columns == 4 else 0
     end = first
     for writing in tl.static_range(2):
         for start in range(first, first + rows, GROUP):
             roi = start + tl.arange(0, GROUP)
-            usable, image, box = load_roi(boxes, counts, roi, roi < first + rows, images, rows, PADDED)
+            usable, image, box = load_roi(boxes, counts, roi, roi < first + rows, images, rows, columns)
             level = choose_level(box, rule, len(scales))
             number = image * len(scales) + level
             taken = usable & (level >= 0) & ((number == own) if writing else (number < own))
@@ -116,36 +161,44 @@ def list_rois(
     scales: tuple[float, ...],
     rule: Any,
     kind: str,
-) -> Lists:
-    """The lists for the RoIs whose [K, C, h, w] gradient is `upstream`."""
-    rois, _, height, width = upstream.shape
-    lists = Lists(
-        bounds=boxes.new_empty((images * len(scales), 2), dtype=torch.int32),
-        rois=boxes.new_empty(rois, dtype=torch.int32),
-        spans=boxes.new_empty((rois, 4)),
-    )
-    list_rois_kernel[(images * len(scales),)](
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The RoIs' [K, C, h, w] gradient `upstream` in channels-last order, and the table of their lists."""
+    rois, channels, height, width = upstream.shape
+    lists = images * len(scales)
+    table = boxes.new_empty(5 * rois + 2 * lists, dtype=torch.int32)
+    if upstream.is_contiguous() and not upstream.is_contiguous(memory_format=torch.channels_last):
+        by_bin = torch.empty_like(upstream, memory_format=torch.channels_last)
+        patches = rois * cdiv(height * width, PATCH.value) * cdiv(channels, PATCH.value)
+    else:
+        by_bin = upstream.contiguous(memory_format=torch.channels_last)
+        patches = 0
+    list_rois_kernel[(lists + patches,)](
+        upstream,
+        by_bin,
         boxes,
         counts,
-        lists,
+        table,
         scales,
         rule,
         images,
+        rois,
         rows=boxes.shape[-2],
+        columns=boxes.shape[-1],
+        CHANNELS=channels,
         HEIGHT=height,
         WIDTH=width,
         KIND=kind,
-        PADDED=boxes.dim() == 3,
     )
-    return lists
+    return by_bin, table
 
 
-def tile_maps(maps: Sequence[torch.Tensor], side: int) -> tuple[Tiling, int]:
-    """The tiling, and its number of tiles in all the images."""
-    heights, widths = level_sizes(maps)
-    rows = tuple([-(-height // side) for height in heights])
-    columns = tuple([-(-width // side) for width in widths])
-    return Tiling(heights, widths, rows, columns), maps[0].shape[0] * count_blocks(rows, columns, 1, 1)
+@functools.lru_cache(1024)
+def tile_maps(side: int, *shapes: Sequence[int]) -> tuple[Tiling, int]:
+    """The tiling of maps of these shapes, and its number of tiles in all the images."""
+    images, _, heights, widths = zip(*shapes)
+    rows = floats(cdiv(height, side) for height in heights)
+    columns = floats(cdiv(width, side) for width in widths)
+    return Tiling(floats(heights), floats(widths), rows, columns), images[0] * count_blocks(rows, columns, 1, 1)
 
 
 @triton.jit

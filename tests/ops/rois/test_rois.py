@@ -198,6 +198,38 @@ def test_lists_modules_and_nothing_to_pool(name, every_backend, device):
 
 
 @each_op
+@pytest.mark.parametrize("lengths", [(3, 3, 3), (3, 3), (0, 0, 0), (2, 1, 3)])
+def test_a_list_of_boxes_is_copied(name, lengths, every_backend, device):
+    level = torch.randn(3, 2, 6, 6)
+    boxes = list(mixed_rois(1)[: sum(lengths), 1:].split(lengths))
+    expected = with_gradient(getattr(torchvision.ops, name), level, boxes, 2, 0.25)
+
+    def pool_then_overwrite(level):
+        own = [part.to(device, copy=True) for part in boxes]
+        pooled = getattr(ops, name)(level, own, 2, 0.25)
+        own[0].zero_()
+        return pooled
+
+    for actual, wanted in zip(with_gradient(pool_then_overwrite, level.to(device)), expected):
+        assert_agree(actual, wanted)
+
+
+@each_op
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last", "expanded"])
+def test_any_layout_of_the_gradient(name, layout, kernels, device):
+    """More bins and channels than one program transposes."""
+    level, rois = torch.randn(1, 70, 2, 2), torch.tensor([[0, 0.2, 0.3, 1.4, 1.1], [0, 0.1, 0.6, 0.9, 1.7]])
+    upstream = torch.randn(2, 70, 9, 8, device=device)
+    if layout == "channels_last":
+        upstream = upstream.contiguous(memory_format=torch.channels_last)
+    elif layout == "expanded":
+        upstream = upstream[:, :1].expand_as(upstream)
+    _, gradient = with_gradient(getattr(ops, name), level.to(device), rois.to(device), (9, 8), upstream=upstream)
+    _, expected = with_gradient(getattr(torchvision.ops, name), level, rois, (9, 8), upstream=upstream)
+    assert_agree(gradient, expected)
+
+
+@each_op
 def test_bad_rois_give_zeros_and_no_gradient(name, every_backend, device):
     good, level = [0, 1, 1, 6, 5], torch.randn(1, 2, 8, 8, device=device)
     bad = [

@@ -52,7 +52,7 @@ def _coordinates(boxes: Tensor, level: Tensor) -> Tensor:
 
 
 def checked_rois(boxes: Boxes, level: Tensor) -> Tensor:
-    """[K, 5] RoIs from the same, or from a list of each image's [N, 4] boxes."""
+    """[K, 5] RoIs from the same, or from a list of each image's [N, 4] boxes, which may give [B, N, 4] instead."""
     if isinstance(boxes, Tensor):
         if not (boxes.dim() == 2 and boxes.shape[1] == 5 and boxes.device == level.device):
             check_tensor("boxes", boxes, ("K", 5), level)
@@ -64,6 +64,9 @@ def checked_rois(boxes: Boxes, level: Tensor) -> Tensor:
     for image, own in enumerate(boxes):
         if not (isinstance(own, Tensor) and own.dim() == 2 and own.shape[1] == 4 and own.device == level.device):
             check_tensor(f"boxes[{image}]", own, ("N", 4), level)
+    # One launch instead of four. A compiled graph would come to depend on the lengths' being equal.
+    if not torch.compiler.is_compiling() and len(boxes) == level.shape[0] and len({own.shape for own in boxes}) == 1:
+        return _coordinates(torch.stack(boxes), level)
     if len(boxes) <= 1:
         return torch.constant_pad_nd(_coordinates(boxes[0] if boxes else level.new_empty(0, 4), level), (1, 0))
     joined = _coordinates(torch.cat(boxes), level)
