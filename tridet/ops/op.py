@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from tridet.exporting import is_exporting
 from tridet.ops.backend import backend_for
 from tridet.ops.tracing import TracedFunction, tensors_in
 
@@ -104,7 +105,7 @@ class Op:
             backend = "reference"
         if backend == "triton" and not _has_float64(inputs) and not is_transformed():
             return self._traced(*inputs, **options) if compiling else self._differentiate(*inputs, **options)
-        if backend == "reference" and compiling and torch.compiler.is_exporting():  # a graph that needs no tridet
+        if backend == "reference" and compiling and is_exporting():  # a graph that needs no tridet
             return self.reference(*inputs, **options)
         if self._traced_cpu is not None and (compiling or first.is_meta):
             return self._traced_cpu(*inputs, **options)
