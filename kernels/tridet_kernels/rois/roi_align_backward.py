@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq, is_cuda, is_hip
 
-from tridet_kernels.launch import Gradients, cdiv, kernel
+from tridet_kernels.launch import INTERPRETING, Gradients, cdiv, kernel
 from tridet_kernels.levels import map_offset, pick
 from tridet_kernels.rois.geometry import fitted_block
 from tridet_kernels.rois.samples import cell_weights
@@ -19,13 +19,20 @@ SIDE = tl.constexpr(8)
 
 
 @triton.constexpr_function
-def _step_size(item_bytes: int) -> int:
+def _step_size(item_bytes: int, channels: int) -> int:
     """The bins in one product."""
     if is_cuda() and not cuda_capability_geq(8, 0):
         return 16  # here a product is unrolled into multiply-adds, and a large one is slow to compile
-    if item_bytes == 2:
-        return 128
-    return 64 if cuda_capability_geq(9, 0) else 32  # more would spill
+    most = 128 if item_bytes == 2 else 64 if cuda_capability_geq(9, 0) else 32  # more would spill
+    return most if channels * item_bytes <= 256 else most // 2
+
+
+@triton.constexpr_function
+def _float32_product() -> str:
+    """All of these keep float32's precision. From sm_90 on, TF32 would have to transpose the gradient first."""
+    if is_hip() or INTERPRETING:
+        return "ieee"
+    return "bf16x6" if cuda_capability_geq(9, 0) else "tf32x3"
 
 
 @triton.jit
@@ -39,7 +46,7 @@ def _add_step(total: tl.tensor, step: Step, tile: Tile, inputs: tl.tuple, RATIO:
     if gradient.shape[0] == 1:
         total += tl.where(weights > 0, weights * gradient.to(tl.float32), 0.0)
     elif gradient.dtype == tl.float32:
-        total = tl.dot(weights, gradient, total, input_precision="ieee" if is_hip() else "tf32x3")
+        total = tl.dot(weights, gradient, total, input_precision=_float32_product())
     else:  # in two parts, as half precision would round the weights
         rounded = weights.to(gradient.dtype)
         total = tl.dot(rounded, gradient, total)
@@ -50,6 +57,7 @@ def _add_step(total: tl.tensor, step: Step, tile: Tile, inputs: tl.tuple, RATIO:
 @kernel(
     triton.Config({"BYTES": 256, "SCAN": 256}, num_warps=4, num_stages=1),
     triton.Config({"BYTES": 128, "SCAN": 128}, num_warps=4, num_stages=1),
+    triton.Config({"BYTES": 512, "SCAN": 128}, num_warps=4, num_stages=1),
     exact=True,
 )
 def roi_align_backward_kernel(
@@ -70,7 +78,7 @@ def roi_align_backward_kernel(
     """gradient[c, y, x] = the sum over all bins of weight(y) * weight(x) * upstream[bin, c]."""
     item_bytes: tl.constexpr = upstream.dtype.element_ty.primitive_bitwidth // 8
     block: tl.constexpr = fitted_block(CHANNELS, BYTES // item_bytes, 16)
-    step: tl.constexpr = _step_size(item_bytes)
+    step: tl.constexpr = _step_size(item_bytes, block)
     last_step: tl.constexpr = step // 4 if step >= 64 else 0  # a product takes at least 16
     lists = lists_in(table, rois)
     tile, channel = own_tile(tiling, images, CHANNELS, block, SIDE, MARGIN=1)
