@@ -94,6 +94,7 @@ class Recorder(TorchDispatchMode):
 
 # A network is no op of PyTorch's: tracers see its reference.
 NETWORKS = ("residual_block", "top_down_path", "relu_tower", "group_norm_tower", "folded_weights")
+NETWORKS += ("bottleneck_block", "frozen_stem")
 
 
 @pytest.mark.slow
