@@ -1,15 +1,20 @@
 """When a kernel is compiled and tuned, and what the user is told."""
 
+import inspect
+import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
+from tests.support.compiling import all_kernels
 from tests.support.processes import ENVIRONMENT
 
 pytest.importorskip("triton")
 from tridet_kernels.launch import kernel
+from tridet_kernels.tuning import MEASURED
 
 
 @pytest.mark.slow
@@ -38,3 +43,18 @@ def test_fusing_multiply_and_add_never_rests_on_tritons_default(monkeypatch):
 
     monkeypatch.setattr("tridet_kernels.launch.KERNELS", {})
     assert [kernel(exact=exact)(empty_kernel).options["enable_fp_fusion"] for exact in (True, False)] == [False, True]
+
+
+def test_shipped_configs_belong_to_todays_kernels():
+    """A stale entry would be passed over in silence, and its kernel tuned again on every user's machine."""
+    kernels = all_kernels()
+    files = list(MEASURED.glob("*.json"))
+    assert files
+    for file in files:
+        for name, variants in json.loads(file.read_bytes()).items():
+            own = kernels[name]
+            parameters = inspect.signature(own.fn.fn).parameters
+            constants = {name for name, parameter in parameters.items() if parameter.annotation.endswith("constexpr")}
+            for variant, config in variants.items():
+                assert config in [known.all_kwargs() for known in own.configs], name
+                assert constants - set(config) <= set(re.findall(r"(\w+)=", variant)) <= set(parameters), name
