@@ -374,3 +374,13 @@ def test_the_ops_work_without_triton():
         "assert not any(name.startswith('tridet_kernels') for name in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], env=ENVIRONMENT, check=True)
+
+
+def test_running_out_of_memory_names_the_options_that_take_less(monkeypatch, capsys):
+    def exhausted(arguments):
+        raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    monkeypatch.setattr("tridet.cli.train.run", exhausted)
+    assert main(["train", "--data", "cells", "--out", "run", "--no-capture"]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert all(option in line for option in ("--batch-size", "--accumulate", "--no-capture"))

@@ -66,7 +66,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not any(w in str(error) for w in ("out of memory", "allocate memory")):
             raise
-        return _fail("error: out of memory: lower --batch-size or --min-size, or train with --accumulate")
+        return _fail(
+            "error: out of memory: lower --batch-size or --min-size, or train with --accumulate or --no-capture"
+        )
 
 
 def _fail(message: str, status: int = 1) -> int:
