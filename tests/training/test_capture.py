@@ -26,7 +26,7 @@ each_family = pytest.mark.parametrize("name", OPTIONS)
 def _graphs_on_any_device(device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     if device.type != "cuda":
-        monkeypatch.setattr(CudaGraphs, "__init__", lambda graphs, device, if_room=False: None)
+        monkeypatch.setattr(CudaGraphs, "__init__", lambda graphs, device, room=0: None)
         monkeypatch.setattr(CudaGraphs, "run", lambda graphs, work, batch: work(batch))
 
 
@@ -121,12 +121,15 @@ def test_a_run_is_captured_by_default_and_learns_the_same_weights(name, options,
 
 
 @pytest.mark.gpu
-def test_by_default_a_step_that_fills_the_memory_is_not_captured(settings, replays, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (torch.cuda.memory_reserved(), None))
-    train_unchecked(settings)
-    assert not replays
-    train_unchecked(settings | {"capture": True}, overwrite=True)
-    assert replays
+@pytest.mark.parametrize(
+    ("free", "options", "captured"),
+    [(1, {}, False), (1, {"capture": True}, True), (6, {}, True), (6, {"train_sizes": (48, 256)}, False)],
+)
+def test_by_default_graphs_leave_room_for_the_largest_shape(free, options, captured, settings, replays, monkeypatch):
+    """`free` is in units of the memory that the process holds."""
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free * torch.cuda.memory_reserved(), None))
+    train_unchecked(settings | {"max_size": 352} | options)
+    assert bool(replays) == captured
 
 
 def test_a_dropped_step_frees_its_graphs_without_the_collector(device):

@@ -36,17 +36,18 @@ class CudaGraphs(Generic[Result]):
     until the collector next runs. They share one memory pool, which is safe as each result is copied out at once.
 
     Args:
-        if_room: Leave a shape eager if it takes much of the GPU's memory, since its graph would hold as much again.
+        room: Capture a shape only while the GPU's free memory is this many times the most that an eager call has left
+            this process holding. A graph keeps its memory for good, and eager calls still need their own.
     """
 
-    def __init__(self, device: torch.device, if_room: bool = False) -> None:
+    def __init__(self, device: torch.device, room: float = 0.0) -> None:
         if device.type != "cuda":
             raise ValueError(f"capture needs a CUDA GPU, and the model is on {device}")
         self.device = device
-        self.if_room = if_room
+        self.room = room
         self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Batch, Result]] = {}
         self._calls = Counter[Hashable]()
-        self._too_large: set[Hashable] = set()
+        self._most_held = 0
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
 
@@ -54,20 +55,23 @@ class CudaGraphs(Generic[Result]):
         shape = tuple((tensor.shape, tensor.dtype) for tensor in _tensors(batch))
         self._calls[shape] += 1
         with torch.cuda.device(self.device):
-            if self._calls[shape] <= EAGER_CALLS or shape in self._too_large:
-                result = self._warm_up(work, batch.to(self.device, non_blocking=True))
-                if self.if_room and self._calls[shape] == EAGER_CALLS and not _has_room():
-                    self._too_large.add(shape)
+            if shape not in self.graphs and self._calls[shape] > EAGER_CALLS and self._has_room():
+                self.graphs[shape] = self._capture(work, batch)
+            if shape not in self.graphs:
+                result = self._run_eagerly(work, batch.to(self.device, non_blocking=True))
+                self._most_held = max(self._most_held, torch.cuda.memory_reserved())
             else:
-                if shape not in self.graphs:
-                    self.graphs[shape] = self._capture(work, batch)
                 graph, inputs, result = self.graphs[shape]
                 for slot, tensor in zip(_tensors(inputs), _tensors(batch)):
                     slot.copy_(tensor, non_blocking=True)
                 graph.replay()
             return tree_map_only(Tensor, Tensor.clone, result)
 
-    def _warm_up(self, work: Callable[[Batch], Result], batch: Batch) -> Result:
+    def _has_room(self) -> bool:
+        free, _ = torch.cuda.mem_get_info()
+        return free >= self.room * self._most_held
+
+    def _run_eagerly(self, work: Callable[[Batch], Result], batch: Batch) -> Result:
         """Run on the stream that will be captured: autograd and the libraries keep state per stream."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
@@ -82,12 +86,6 @@ class CudaGraphs(Generic[Result]):
         capture = torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local")
         with collector_paused(), capture:
             return graph, inputs, work(inputs)
-
-
-def _has_room() -> bool:
-    """Whether what this process holds on the current GPU would fit twice more: for a graph, and for larger shapes."""
-    free, _ = torch.cuda.mem_get_info()
-    return free >= 2 * torch.cuda.memory_reserved()
 
 
 @contextlib.contextmanager

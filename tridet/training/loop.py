@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -170,6 +170,7 @@ class Loop:
         config = self.config
         self.staged.enter(self.staged.stages[number], from_start=saved is None)
         self.average = WeightAverage(self.model, config.average) if config.average else None
+        areas = list(map(math.prod, self.loader.shapes))
         self.update = TrainStep(
             self.staged,
             make_optimizer(self.model, config),
@@ -178,18 +179,20 @@ class Loop:
             accumulate=config.accumulate,
             process_group=self.ranks.group,
             compile=config.compile,
-            capture=self._default_capture() if config.capture is None else config.capture,
+            capture=self._can_capture() if config.capture is None else config.capture,
+            # Whichever shape has run, the largest must fit twice: in a graph, and eagerly.
+            capture_room=2 * max(areas) / min(areas) if config.capture is None else 0,
         )
         if saved is not None:
             _restore(self._state(), saved.state)
             if self._scaler_state:
                 self.update.scaler.load_state_dict(self._scaler_state)
 
-    def _default_capture(self) -> Literal["if_room", False]:
+    def _can_capture(self) -> bool:
         """A graph cannot hold a read from the device, which PyTorch's ops make and someone else's backbone may."""
         lone_gpu = self.device.type == "cuda" and not torch.version.hip and self.ranks.group is None
         own_code = self.model.config.backbone in BACKBONES and uses_triton(torch.empty(0, device=self.device))
-        return "if_room" if lone_gpu and own_code and not torch.is_anomaly_enabled() else False
+        return lone_gpu and own_code and not torch.is_anomaly_enabled()
 
     def _result(self) -> Detector:
         """The model to evaluate and to keep."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from operator import itemgetter
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -29,7 +29,7 @@ class TrainStep:
         process_group: Average gradients and normalise losses over these ranks.
         compile: Compile the model as one graph per shape.
         capture: Replay the whole step as one CUDA graph per shape. The optimiser must be fused or capturable.
-            With `"if_room"`, only the shapes that leave two thirds of the GPU's memory free are captured.
+        capture_room: Leave a shape eager unless the GPU has this many times a step's memory free.
     """
 
     def __init__(
@@ -42,7 +42,8 @@ class TrainStep:
         accumulate: int = 1,
         process_group: dist.ProcessGroup | None = None,
         compile: bool = False,
-        capture: bool | Literal["if_room"] = False,
+        capture: bool = False,
+        capture_room: float = 0.0,
     ) -> None:
         if capture and process_group is not None:
             raise ValueError("capture works in one process only: under torchrun, use compile alone")
@@ -59,7 +60,7 @@ class TrainStep:
             self._forward = _data_parallel(self._forward, process_group)
         self._graphs: CudaGraphs[dict[str, Tensor]] | None = None
         if capture:
-            self._graphs = CudaGraphs(self.device, if_room=capture == "if_room")
+            self._graphs = CudaGraphs(self.device, capture_room)
             self._rates = self._prepare_for_capture()
         optimizer.zero_grad()
 
