@@ -105,10 +105,18 @@ def test_colours_change_as_torchvisions_do():
             return 0.5
 
     image = torch.randint(200, (3, 8, 8), dtype=torch.uint8)
-    frame = np.empty((8, 8, 3), np.uint8)
-    Jitter(color=0.25).draw(Fixed(), (8, 8)).draw_into(image.permute(1, 2, 0).numpy(), frame)
+    found = Jitter(color=0.25).draw(Fixed(), (8, 8)).recoloured(v2.functional.to_pil_image(image))
     expected = v2.functional.adjust_brightness(v2.functional.adjust_saturation(image / 255, 0.8), 1.25) * 255
-    torch.testing.assert_close(torch.from_numpy(frame).permute(2, 0, 1).float(), expected, rtol=0, atol=0.6)
+    torch.testing.assert_close(v2.functional.pil_to_tensor(found).float(), expected, rtol=0, atol=0.6)
+
+
+def test_colour_jitter_changes_the_pixels_and_not_the_boxes(split):
+    plain, jittered = (
+        next(TrainLoader(split, batch_size=2, min_size=48, max_size=64, color_jitter=amount).batches(0, 1)).batch
+        for amount in (0.0, 1.0)
+    )
+    assert (plain.images.float() - jittered.images).abs().mean() > 2
+    assert torch.equal(plain.targets.boxes, jittered.targets.boxes)
 
 
 def test_a_pipeline_gets_tv_tensors_and_may_give_floats(split):

@@ -53,7 +53,7 @@ def fill_slot(split: Split, plan: BatchPlan, slot: int, pixels: Tensor) -> None:
     if plan.flips[slot]:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     if view:
-        view.draw_into(_resized(image, view.zoomed), _frame(target, size))
+        view.draw_into(_resized(view.recoloured(image), view.zoomed), _frame(target, size))
     else:
         resize_into(target, image, size)
 

@@ -23,12 +23,14 @@ class View(NamedTuple):
     corner: tuple[int, int]  # the row and column of its first pixel in the frame: negative where it is cropped
     colours: tuple[float, ...] | None  # 3 rows of weights for red, green and blue, and an offset
 
+    def recoloured(self, image: Image.Image) -> Image.Image:
+        """Do this before the image becomes an array: converting it back would hold the GIL, and stall other threads."""
+        return image if self.colours is None else image.convert("RGB", self.colours)
+
     def draw_into(self, pixels: NDArray[np.uint8], frame: NDArray[np.uint8]) -> None:
         """Overwrite `frame` with the zoomed image's `pixels`. Both are [H, W, 3]."""
         top, left = self.corner
         visible = pixels[max(0, -top) :, max(0, -left) :][: frame.shape[0], : frame.shape[1]]
-        if self.colours is not None:
-            visible = np.asarray(Image.fromarray(visible).convert("RGB", self.colours))
         if visible.shape != frame.shape:
             frame[:] = GREY
         frame[max(0, top) :, max(0, left) :][: visible.shape[0], : visible.shape[1]] = visible
