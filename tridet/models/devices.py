@@ -12,7 +12,7 @@ from tridet.ops.backend import uses_triton
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_MOST_WORKERS = 8
+_MOST_WORKERS = 4  # more threads spend their time waiting for the GIL, and load fewer images
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:

@@ -86,7 +86,7 @@ class TrainConfig:
     precision: Precision = _setting("auto", "auto is bf16 on a GPU that has it, fp16 on an older one, else fp32")
     # How to run
     device: str = _setting("auto", "cpu, cuda, cuda:N or mps; auto takes a CUDA GPU if there is one", free=True)
-    workers: int | None = _setting(None, "threads that decode images (default: up to 8 per GPU)", ge=0, free=True)
+    workers: int | None = _setting(None, "threads that decode images (default: up to 4 per GPU)", ge=0, free=True)
     compile: bool = _setting(False, "compile the model with torch.compile", free=True)
     capture: bool | None = _setting(None, "replay steps as CUDA graphs (default: where that is safe)", free=True)
     log_every: int = _setting(10, "steps between lines of the log", ge=1, free=True)
