@@ -22,7 +22,7 @@ SLOW = {
     "fcos paper": toy.settings() | {"preset": "paper", "steps": 150, "lr": 3e-3},
     "faster_rcnn": {"model": "faster_rcnn_tiny", "model_options": {"rpn": FEW}, "steps": 120, "lr": 1e-3},
     "vgg16": {"model": "faster_rcnn_vgg16", "model_options": VGG16, "steps": 100, "lr": 3e-4},
-    "alternating": toy.settings("faster_rcnn_tiny") | {"recipe": "alternating", "steps": 100, "lr": 5e-3},
+    "alternating": toy.settings("faster_rcnn_tiny") | {"recipe": "alternating", "steps": 200, "lr": 5e-3},
 }
 
 
