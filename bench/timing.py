@@ -52,6 +52,7 @@ def _time_on_gpu(case, contender, device):
     torch.backends.cudnn.benchmark = True
     torch.cuda.empty_cache()
     _evict_cache()
+    _claim_workspaces()
     resident = torch.cuda.memory_allocated()
     call = case.make_call(contender, device)
 
@@ -76,6 +77,12 @@ def _time_on_gpu(case, contender, device):
 def _scratch():
     """Two buffers, each larger than any GPU's L2 cache."""
     return torch.empty(2, 2**28, dtype=torch.uint8, device="cuda")
+
+
+def _claim_workspaces():
+    """cuBLAS keeps one for each thread from its first product on, which must not count as a contender's memory."""
+    square = torch.ones(8, 8, device="cuda", requires_grad=True)
+    (square @ square).sum().backward()
 
 
 def _evict_cache():
