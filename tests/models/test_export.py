@@ -126,7 +126,7 @@ def test_an_onnx_file_detects_alike(kind, tmp_path, monkeypatch):
     model = fcos(**WIDE) if kind == "fcos" else faster_rcnn(**pool if kind == "pool" else {})
     tridet.export(model, tmp_path / "model.onnx")
     assert_detects_alike(model, tmp_path / "model.onnx")
-    assert winograd_count(onnx.load(tmp_path / "model.onnx")) == (kind == "fcos")
+    assert winograd_count(onnx.load(tmp_path / "model.onnx")) == 0
 
 
 @pytest.mark.slow
@@ -246,13 +246,15 @@ def winograd_count(model):
 @pytest.mark.slow
 @needs_onnx
 @any_size
-def test_the_command_can_leave_convolutions_plain(tmp_path):
+def test_the_command_writes_a_file_with_winograds_algorithm_that_detects_alike(tmp_path):
     import onnx
 
-    tridet.save(fcos(**WIDE), tmp_path / "model.safetensors")
+    model = fcos(**WIDE)
+    tridet.save(model, tmp_path / "model.safetensors")
     file = tmp_path / "model.onnx"
-    assert main(["export", "--checkpoint", str(tmp_path), "--out", str(file), "--plain-convolutions"]) == 0
-    assert winograd_count(onnx.load(file)) == 0
+    assert main(["export", "--checkpoint", str(tmp_path), "--out", str(file), "--winograd"]) == 0
+    assert winograd_count(onnx.load(file)) == 1
+    assert_detects_alike(model, file)
 
 
 def fake_writer(monkeypatch, change=lambda boxes, scores, labels: (boxes, scores, labels)):
@@ -300,6 +302,10 @@ def test_mistakes_are_refused_before_any_tracing(tmp_path, tmp_path_factory, mon
     for shape in ((0, 64, 64), (1, 64.0, 64), 64):
         with pytest.raises(ValueError, match="fixed shape"):
             tridet.export(model, tmp_path / "model.pt2", fixed_shape=shape)
+    with pytest.raises(ValueError, match=r"Winograd.*ONNX.*model\.pt2"):
+        tridet.export(model, tmp_path / "model.pt2", winograd=True)
+    with pytest.raises(ValueError, match=r"Winograd.*fixed shape"):
+        tridet.export(model, tmp_path / "model.onnx", fixed_shape=(1, 64, 64), winograd=True)
     cut = tmp_path_factory.mktemp("photos") / "cut.jpg"
     Image.fromarray(noise(200, 200)).save(cut)
     cut.write_bytes(cut.read_bytes()[:2000])

@@ -24,9 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--check-images", nargs="+", default=(), metavar="IMAGE_OR_FOLDER", help="also check the file on these"
     )
     parser.add_argument(
-        "--plain-convolutions",
+        "--winograd",
         action="store_true",
-        help="an ONNX file without Winograd's algorithm, to quantise it or to run it on something other than a CPU",
+        help="in an ONNX file for any size, convolutions that are faster on one or two CPU threads and slower on many",
     )
     add_fields(parser, "changing the model's own settings", Adjustments)
 
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.out,
         fixed_shape=arguments.fixed_shape,
         check_images=arguments.check_images,
-        plain_convolutions=arguments.plain_convolutions,
+        winograd=arguments.winograd,
         **given_fields(arguments, Adjustments),
     )
     if compared:

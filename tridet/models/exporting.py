@@ -47,7 +47,7 @@ def export(
     *,
     fixed_shape: Sequence[int] | None = None,
     check_images: Images = (),
-    plain_convolutions: bool = False,
+    winograd: bool = False,
     **adjustments: Any,
 ) -> int:
     """Write the model as ONNX or as a `torch.export` program, with its resizing, decoding, NMS and class names.
@@ -61,21 +61,20 @@ def export(
         fixed_shape: Batch size, height and width. The file then takes `images` [B, H, W, 3], does not resize them,
             and gives the [B, N] candidates of the last NMS.
         check_images: Your own images to check the file on, beside generated ones, in any form that `detect` takes.
-        plain_convolutions: In an ONNX file for any size, do not rewrite convolutions by Winograd's algorithm, which is
-            chosen for onnxruntime on a CPU. Other files always have plain ones.
+        winograd: In an ONNX file for any size, write wide 3x3 convolutions by Winograd's algorithm. In onnxruntime on a
+            CPU, that is faster on one or two threads and slower on many.
         adjustments: `min_size`, `max_size`, `max_detections`, `score_threshold` or `nms_threshold`.
 
     Returns:
         The number of the model's detections that the file was checked on.
     """
     path = Path(path).expanduser()
-    _check_arguments(model, path, fixed_shape)
+    _check_arguments(model, path, fixed_shape, winograd)
     outputs = OutputFolder(path.parent)
     outputs.check(glob.escape(path.name))
     model = Adjustments(**checked(adjustments, Adjustments)).applied_to(model)
     model = copy.deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
     module = (AnySize(model) if fixed_shape is None else FixedSize(model)).eval()
-    winograd = fixed_shape is None and not plain_convolutions
     write = partial(_write_onnx, winograd=winograd) if path.suffix == ".onnx" else _write_program
     metadata = {"class_names": json.dumps(class_names(model)), "threshold": json.dumps(model.threshold)}
     images = [*_generated(), *each_image(one_or_many(check_images))]
@@ -99,7 +98,7 @@ def export(
             return _compare(module, run, (_as_input(image, model.config, fixed_shape) for image in images))
 
 
-def _check_arguments(model: Detector, path: Path, fixed_shape: Sequence[int] | None) -> None:
+def _check_arguments(model: Detector, path: Path, fixed_shape: Sequence[int] | None, winograd: bool) -> None:
     if not isinstance(model, Detector):
         raise TypeError(f"export takes a detector from tridet.models, got {type(model).__name__}")
     check_threshold(model.threshold)
@@ -107,6 +106,10 @@ def _check_arguments(model: Detector, path: Path, fixed_shape: Sequence[int] | N
         raise ValueError(f"the exported model needs the name of a file that ends in .onnx or .pt2, got {path}")
     if fixed_shape is not None and not _is_shape(fixed_shape):
         raise ValueError(f"the fixed shape must be a batch size, a height and a width from 1 up, got {fixed_shape}")
+    if winograd and path.suffix != ".onnx":
+        raise ValueError(f"Winograd's algorithm is for ONNX files: leave it out for {path.name}")
+    if winograd and fixed_shape is not None:
+        raise ValueError("Winograd's algorithm is for a file of any image size: leave out either it or the fixed shape")
     if fixed_shape is None and torch.__version__ < ANY_SIZE_NEEDS:
         raise ValueError(f"a file for any image size needs PyTorch {ANY_SIZE_NEEDS}: upgrade it, or give a fixed shape")
     missing = [name for name in _ONNX_PACKAGES if importlib.util.find_spec(name) is None]
