@@ -11,8 +11,8 @@ ORDER = ("first", "tests", "steps", "ops", "compiled", "graphs", "loader", "expo
 CHECK_SECONDS = 90
 TEST_SECONDS = 240
 BASIS = f"""\
-These are allowances for one GPU with 16 cores and cold caches, and not measurements. They rest on compile times seen
-without a GPU: half a minute for a model's kernels in one config each, and 19 to 77 s for a compiled peer's model.
+These are allowances for one GPU with 16 cores and cold caches. Beside an H100, a model's kernels compiled in half a
+minute, and a compiled peer's model in 40 to 120 s.
 Checks run side by side, in {CHECK_SECONDS} s together, and the tests in {TEST_SECONDS} s. Timings run one at a time.
 An op is allowed {OP_SECONDS} s, and {COMPILED_OP_SECONDS} s more for a compiled peer; a whole step from 10 to 70 s.
 Anything that takes a minute more than twice its allowance is stopped."""
