@@ -8,10 +8,10 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.models.resnet import Bottleneck
 from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d
 
@@ -59,7 +59,7 @@ def assert_fused_is_exact(plain, run, inputs, device, launches):
 
 
 def call(module, inputs):
-    return [module(inputs[0].clone())]  # a counter's hooks cannot take a leaf
+    return [module(*inputs)]
 
 
 def stage(stride):
@@ -112,27 +112,33 @@ def test_a_map_with_the_wrong_channels_is_refused(device):
             plain(torch.zeros(1, channels, 4, 4, dtype=HALF, device=device))
 
 
-def test_a_counter_sees_every_convolution_and_leaves_no_trace(device):
-    plain = stage(1)[:2].to(device, HALF)
-    fused = copy.deepcopy(plain)
+class ConvolutionCounter(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += op.name().startswith("aten::convolution")
+        return op(*args, **kwargs or {})
+
+
+def test_a_dispatch_mode_sees_every_convolution_and_leaves_no_trace(device):
+    fused = stage(1)[:1].to(device, HALF)
     layers.fuse(fused)
     x = integers(1, 256, 3, 3).to(device, HALF).requires_grad_()
-    counts = []
-    for module in (plain, fused):
-        with FlopCounterMode(display=False) as counter:
-            watched = results(module, call, [x])
-        counts.append(counter.get_total_flops())
-    assert counts[0] == counts[1]
+    with ConvolutionCounter() as counter:
+        watched = results(fused, call, [x])
+    assert counter.count == 2 * 3  # forward and backward
     torch.testing.assert_close(results(fused, call, [x]), watched, rtol=0, atol=0)
 
 
+@example(size=(1, 14), source=(1, 62))  # rounding moves a first reader one pixel right
+@example(size=(1, 4295), source=(1, 3294))  # and here one pixel left
 @given(size=st.tuples(st.integers(1, 6), st.integers(1, 700)), source=st.tuples(st.integers(1, 4), st.integers(1, 90)))
 def test_a_resized_residual_s_gradient_counts_its_readers(size, source, device):
     residual = torch.zeros(1, 2, *source, device=device, requires_grad=True)
     x = torch.zeros(1, 2, *size, device=device)
     step = Step(0, (1, 1), (0, 0), (1, 1), groups=1, residual=1, resize_residual=True)
     [output] = Network((step,), (2,), [x.new_zeros(2, 2, 1, 1)])([x, residual])
-    upstream = integers(*x.shape).to(device)
+    upstream = integers(*x.shape).to(device) + 2
     # PyTorch's own backward pass finds the readers by another rounding than its forward pass.
     cells = torch.arange(residual.numel(), dtype=torch.float32).view_as(residual)
     read = F.interpolate(cells, size, mode="nearest").long().flatten().to(device)
