@@ -238,6 +238,39 @@ def test_winograds_algorithm_takes_the_convolutions_that_it_suits_and_gives_pyto
             torch.testing.assert_close(torch.from_numpy(actual), expected.float())
 
 
+@needs_onnx
+def test_group_norms_and_merged_predictors_give_pytorchs_results():
+    import onnxruntime
+
+    from tridet.models.onnx_ops import merge_narrow_convolutions, translations
+
+    class Head(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norms = torch.nn.ModuleList([torch.nn.GroupNorm(4, 16, 0.1), torch.nn.GroupNorm(2, 16, affine=False)])
+            usual = {"in_channels": 16, "out_channels": 4, "kernel_size": 3, "padding": 1, "bias": False}
+            merged = [{}, {"out_channels": 1}, {"out_channels": 2}]
+            others = [{"kernel_size": 1}, {"stride": 2}, {"bias": True}, {"groups": 2}, {"groups": 2}]
+            self.layers = torch.nn.ModuleList(torch.nn.Conv2d(**usual | changes) for changes in merged + others)
+
+        def forward(self, level):
+            tower, other = (norm(level).relu() for norm in self.norms)
+            return *(layer(tower) for layer in self.layers), self.layers[0](other)
+
+    torch.manual_seed(0)
+    head = Head().eval().requires_grad_(False)
+    for vector in head.norms.parameters():
+        vector.normal_()
+    level = torch.randn(2, 16, 5, 7) + 3
+    program = torch.onnx.export(head, (level,), opset_version=18, custom_translation_table=translations())
+    merge_narrow_convolutions(program.model.graph)
+    convolutions = sum(node.op_type == "Conv" for node in program.model.graph)
+    assert convolutions == 9  # two norms, the three as one, five others, and one on the other map
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    for actual, expected in zip(session.run(None, {"level": level.numpy()}), head(level), strict=True):
+        torch.testing.assert_close(torch.from_numpy(actual), expected)
+
+
 def winograd_count(model):
     """Its convolutions have a group for each of six points."""
     return sum(field.name == "group" and field.i == 6 for node in model.graph.node for field in node.attribute)

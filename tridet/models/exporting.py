@@ -136,7 +136,7 @@ def _write_onnx(
     import onnxruntime
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
-    from tridet.models.onnx_ops import translations
+    from tridet.models.onnx_ops import merge_narrow_convolutions, translations
 
     for name in ("onnx_ir._convenience", "onnxscript.optimizer"):  # they warn of nothing that a user could change
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -149,6 +149,7 @@ def _write_onnx(
         custom_translation_table=translations(winograd),
         verbose=False,
     )
+    merge_narrow_convolutions(program.model.graph)
     ClearMetadataAndDocStringPass()(program.model)  # they hold this machine's paths
     program.model.metadata_props.update(metadata)
     program.save(file, external_data=False)

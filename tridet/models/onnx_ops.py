@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import torch
 import torchvision  # noqa: F401 (registers its ops)
 from onnx import TensorProto, numpy_helper
 from onnxscript import opset18 as onnx
 
 _BLOCK = 8  # new rows from one matrix product
+_FEW_FILTERS = 16  # onnxruntime pads a convolution's filters to a multiple of 8 or 16
 _TILE = 4  # output rows that Winograd's algorithm computes together
 _POINTS = (0, 1, -1, 0.5, -2)  # where it evaluates its polynomials, and at infinity. These round little.
 _FEWEST_CHANNELS = 128  # with fewer, its transforms cost about as much as it saves
@@ -23,8 +26,30 @@ def translations(winograd: bool = False) -> dict[Any, Any]:
         torch.ops.torchvision.roi_pool.default: _roi_pool,
         torch.ops.aten.sort.stable: _stable_sort,
         torch.ops.aten.addcmul.default: _addcmul,
+        torch.ops.aten.group_norm.default: _group_norm,
         torch.ops.aten._upsample_bilinear2d_aa.default: _resize,
     } | ({torch.ops.aten.conv2d.default: _convolve} if winograd else {})
+
+
+def merge_narrow_convolutions(graph: Any) -> None:
+    """Predictors of a few filters that read the same maps, such as distances and center-ness, become one."""
+    alike = defaultdict(list)
+    for node in graph:
+        if node.op_type == "Conv" and node.attributes.get_int("group", 1) == 1:
+            maps, weight, *bias = node.inputs
+            if weight.is_initializer() and not any(bias):
+                alike[maps, weight.shape[1:], str(dict(node.attributes))].append(node)
+    for (maps, *_), nodes in alike.items():
+        weights = [node.inputs[1] for node in nodes]
+        counts = [weight.shape[0] for weight in weights]
+        if len(nodes) == 1 or sum(counts) > _FEW_FILTERS:
+            continue
+        new = ir.tape.Tape()
+        merged = new.op("Conv", [maps, new.op("Concat", weights, {"axis": 0})], nodes[0].attributes)
+        sizes = new.op("Constant", [], {"value_ints": counts})
+        parts = new.op_multi_out("Split", [merged, sizes], {"axis": 1}, num_outputs=len(nodes))
+        outputs = [node.outputs[0] for node in nodes]
+        ir.convenience.replace_nodes_and_values(graph, nodes[0], nodes, new.nodes, outputs, parts)
 
 
 def _roi_pool(level: Any, rois: Any, scale: float, height: int, width: int) -> Any:
@@ -39,6 +64,18 @@ def _stable_sort(values: Any, stable: bool, dim: int = -1, descending: bool = Fa
 def _addcmul(shift: Any, values: Any, scale: Any) -> Any:
     """In the order that onnxruntime folds into a convolution."""
     return onnx.Add(onnx.Mul(values, scale), shift)
+
+
+def _group_norm(
+    maps: Any, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn: bool = True
+) -> Any:
+    """Its scale and shift are a depthwise convolution, which onnxruntime runs in one pass with the ReLU after it."""
+    ones, zeros = _constant(np.ones(groups)), _constant(np.zeros(groups))
+    normalised = onnx.InstanceNormalization(onnx.Reshape(maps, [0, groups, -1]), ones, zeros, epsilon=eps)
+    if weight is None:
+        weight = _constant(np.ones(maps.shape[1]))
+    filters = onnx.Reshape(weight, [-1] + [1] * (len(maps.shape) - 1))
+    return onnx.Conv(onnx.Reshape(normalised, onnx.Shape(maps)), filters, bias, group=maps.shape[1])
 
 
 def _convolve(
