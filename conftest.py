@@ -15,7 +15,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 settings.register_profile(
     "quick",
     max_examples=12,
-    phases=[Phase.generate],
+    phases=[Phase.explicit, Phase.generate],
     deadline=None,
     derandomize=True,
     database=None,
