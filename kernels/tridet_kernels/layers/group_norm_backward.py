@@ -66,7 +66,7 @@ def group_norm_sums_kernel(
     tl.store(row + 2 * CHANNELS, tl.sum(sum_g, 0, keep_dims=True), channel < CHANNELS)
 
 
-@kernel()
+@kernel(exact=True)  # a product fused into a sum would leave the threads that share it with different last bits
 def group_norm_totals_kernel(
     partials: tl.tensor,  # [B * chunks, 3, C]
     gammas: tl.tensor,  # [C]
