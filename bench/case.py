@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from harness.inputs import setting
+from bench.harness.inputs import setting
 
 SETTING_KEYS = ("images", "size", "dtype", "channels_last", "boxes")
 HALF = {"dtype": torch.bfloat16, "channels_last": True}  # what a GPU's convolutions give

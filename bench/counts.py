@@ -16,8 +16,8 @@ import tridet
 from bench import report
 from bench.case import Case
 from bench.cases import fcos_loss, one_side, postprocess, rois, steps, two_stage, yolo_loss
+from bench.harness.cost import batched_nms_as_on_cuda, count, measure
 from bench.timing import refuse_fallbacks
-from harness.cost import batched_nms_as_on_cuda, count, measure
 
 SIZE = (128, 192)  # small enough for Triton's interpreter, which tells the bytes
 HEADING = f"""\

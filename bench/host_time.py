@@ -24,8 +24,8 @@ import tridet
 from bench import idle_gpu, report
 from bench.cases import yolo_loss
 from bench.detectors import OWN_FAMILIES, on_lists, stock_model
-from harness.cost import count
-from harness.inputs import setting
+from bench.harness.cost import count
+from bench.harness.inputs import setting
 from tridet import ops
 
 STEP_TARGET = 0.5  # of torchvision's host time

@@ -82,7 +82,7 @@ def _activate_triton():
     vars(triton.knobs.runtime)["interpret"] = False  # only tridet heeds the next line, and so accepts CPU tensors
     os.environ.update(TRITON_INTERPRET="1", TRIDET_BACKEND="triton")
 
-    from tridet_kernels import tuning
+    from tridet_kernels.runtime import tuning
 
     tuning.choose = lambda kernel, *_: kernel.default
 

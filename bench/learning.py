@@ -12,7 +12,8 @@ from torchvision.ops import box_iou
 
 from tridet import models
 from tridet.data import TrainLoader, load_dataset, make_shapes
-from tridet.training import InferenceStep, TrainStep, set_learning_rate
+from tridet.inference import InferenceStep
+from tridet.training import TrainStep, set_learning_rate
 
 SIZE = (64, 96)
 BATCH = 8

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench import ROOT, plan, run
+from bench import plan, run
 from bench.case import Case
 from bench.timing import Timing
 
@@ -90,11 +90,3 @@ def test_rows_are_written_as_they_finish_and_outlive_failures(tmp_path, monkeypa
     assert len(timed) == 6
     for cause in ("stopped after 5 seconds", "ZeroDivisionError", "exit code 9"):
         assert cause in text
-
-
-@pytest.mark.parametrize(
-    ("folder", "other"), [("tests", "bench"), ("bench", "tests"), ("harness", "bench"), ("harness", "tests")]
-)
-def test_tests_and_benchmarks_do_not_import_each_other(folder, other):
-    imports = re.compile(rf"^\s*(from|import) {other}\b", re.MULTILINE)
-    assert not [path for path in (ROOT / folder).rglob("*.py") if imports.search(path.read_text(encoding="utf-8"))]

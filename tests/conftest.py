@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tridet
-from tridet.ops.backend import HAS_TRITON
+from tridet.runtime.backend import HAS_TRITON
 
 
 @pytest.fixture(autouse=True)

@@ -3,8 +3,8 @@ import torch
 import torchvision
 
 import tridet
-from harness.cost import batched_nms_as_on_cuda, count, measure
-from harness.inputs import setting
+from bench.harness.cost import batched_nms_as_on_cuda, count, measure
+from bench.harness.inputs import setting
 
 
 def test_a_count_without_running_kernels_equals_one_with(device):

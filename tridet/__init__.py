@@ -27,16 +27,16 @@ __all__ = [
 # Each name is imported at its first use, so the ops do not pay for the trainer, nor `tridet --help` for PyTorch.
 _PACKAGES = ("data", "evaluation", "models", "ops", "patch", "training")
 _HOMES = {
-    "Assignment": "structures",
-    "Batch": "structures",
-    "Detections": "structures",
-    "FlatTargets": "structures",
-    "Targets": "structures",
+    "Assignment": "core.structures",
+    "Batch": "core.structures",
+    "Detections": "core.structures",
+    "FlatTargets": "core.structures",
+    "Targets": "core.structures",
     "accelerate": "patch",
     "restore": "patch",
-    "backend": "ops.backend",
-    "detect": "models",
-    "export": "models",
+    "backend": "runtime.backend",
+    "detect": "inference",
+    "export": "exporting",
     "load": "models",
     "save": "models",
     "train": "training",
@@ -44,10 +44,12 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from tridet import models, ops
-    from tridet.models import detect, export, load, save
-    from tridet.ops.backend import backend
+    from tridet.core.structures import Assignment, Batch, Detections, FlatTargets, Targets
+    from tridet.exporting import export
+    from tridet.inference import detect
+    from tridet.models import load, save
     from tridet.patch import accelerate, restore
-    from tridet.structures import Assignment, Batch, Detections, FlatTargets, Targets
+    from tridet.runtime.backend import backend
     from tridet.training import train
 else:
 

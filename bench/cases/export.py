@@ -16,7 +16,7 @@ from bench.case import Case
 from bench.cases.loader import photograph
 from bench.detectors import score_as_if_trained
 from tridet import models
-from tridet.settings import replaced
+from tridet.runtime.settings import replaced
 
 PEER = "torchvision's ONNX file"
 CANDIDATES = 500

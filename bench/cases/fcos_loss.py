@@ -6,7 +6,7 @@ from torchvision.models.detection import FCOS
 import tridet
 from bench.case import HALF, Case
 from bench.cases import autocast
-from harness.inputs import COCO, FCOS_STRIDES, backward, flattened, image_list, weightless
+from bench.harness.inputs import COCO, FCOS_STRIDES, backward, flattened, image_list, weightless
 from tridet import ops
 
 

@@ -7,7 +7,7 @@ import torchvision
 
 from bench.case import Case
 from bench.cases import drop_in
-from harness.inputs import proposals_near
+from bench.harness.inputs import proposals_near
 from tridet import ops
 
 SMALL = {"gpu": {"torchvision": 1}}

@@ -4,8 +4,8 @@ from functools import partial
 
 from bench.case import HALF, Case
 from bench.cases import one_side
-from harness import postprocess
-from harness.inputs import COCO
+from bench.harness import postprocess
+from bench.harness.inputs import COCO
 
 
 def unpadded(stage, s, **options):

@@ -6,7 +6,7 @@ import torch
 
 from bench.case import HALF, Case
 from bench.cases import autocast, drop_in
-from harness.inputs import COCO, proposals_near
+from bench.harness.inputs import COCO, proposals_near
 
 STRIDES = {"MultiScaleRoIAlign": (4, 8, 16, 32), "roi_align": (16,), "roi_pool": (16,)}
 

@@ -15,8 +15,9 @@ import tridet
 from bench.case import Case
 from bench.cases import autocast
 from bench.detectors import FAMILIES, OWN_FAMILIES, on_lists, score_as_if_trained, stock_model
-from harness.inputs import COCO, setting
-from tridet.training import InferenceStep, TrainStep
+from bench.harness.inputs import COCO, setting
+from tridet.inference import InferenceStep
+from tridet.training import TrainStep
 
 CANDIDATES = 500  # scores above the threshold in an image of COCO's size, and in proportion in smaller ones
 MASKED_DETECTIONS = 20  # each costs a pass through a mask or keypoint head

@@ -4,8 +4,8 @@ from functools import partial
 
 from bench.case import Case
 from bench.cases import one_side
-from harness import two_stage
-from harness.inputs import COCO
+from bench.harness import two_stage
+from bench.harness.inputs import COCO
 
 STAGES = {
     "RPN matching, sampling, loss and proposals": two_stage.rpn,

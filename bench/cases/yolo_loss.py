@@ -5,7 +5,7 @@ import torch
 import tridet
 from bench.case import Case
 from bench.cases import autocast
-from harness import yolo
+from bench.harness import yolo
 
 MODELS = ("yolo11n", "yolo26n")
 PEER = "Ultralytics" if yolo.HAS_ULTRALYTICS else "plain PyTorch"

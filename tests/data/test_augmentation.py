@@ -12,9 +12,9 @@ from torchvision.ops import masks_to_boxes
 from torchvision.transforms import v2
 
 from tests.support.datasets import coco_of, write
+from tridet.core.structures import IGNORED
 from tridet.data import DataError, TrainLoader, load_dataset
-from tridet.data.jitter import LEAST_VISIBLE, Jitter, View
-from tridet.structures import IGNORED
+from tridet.data.loading.jitter import LEAST_VISIBLE, Jitter, View
 
 SIZES = {"batch_size": 2, "min_size": 60, "max_size": 96}
 JITTER = {"scale_jitter": 1.0, "color_jitter": 0.2}

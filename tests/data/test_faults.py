@@ -9,8 +9,8 @@ from PIL import Image
 
 from tests.support.datasets import coco, coco_of, each, objects_of, scenes, voc, write, yolo
 from tridet import ops
+from tridet.core.structures import IGNORED
 from tridet.data import DataError, TrainLoader, errors, load_dataset, read_image
-from tridet.structures import IGNORED
 
 FORMS = {
     "coco": {"labels.json": json.dumps(coco(), indent=1)},

@@ -6,10 +6,10 @@ from PIL import Image
 
 from tests.support.datasets import coco_of, write
 from tridet import models
+from tridet.core.structures import Detections
 from tridet.data import DataError, EvalLoader, TrainLoader, image_files, load_dataset, make_shapes
-from tridet.data.sampling import TrainSchedule, few_padded
+from tridet.data.loading.sampling import TrainSchedule, few_padded
 from tridet.evaluation import Results
-from tridet.structures import Detections
 
 SIZES = {"min_size": 48, "max_size": 64}
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.datasets import coco, each, objects_of, scenes, voc, write, yolo
 from tridet.data import DataError, check_images, load_dataset
-from tridet.files import RECORD, OutputFolder
+from tridet.runtime.files import RECORD, OutputFolder
 
 NAMES = {"classes.txt": "cat\ndog\n"}
 PER_IMAGE = {"voc": ("xml", voc), "yolo": ("txt", yolo)}

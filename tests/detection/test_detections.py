@@ -7,15 +7,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness import postprocess, two_stage
-from harness.cost import count, measure
+from bench.harness import postprocess, two_stage
+from bench.harness.cost import count, measure
 from tridet import ops
+from tridet.core.structures import Proposals
 from tridet.detection.dense import fcos_detections
 from tridet.detection.roi_head import RoIConfig, box_detections
 from tridet.detection.rpn import RPNConfig, rpn_proposals
 from tridet.diagnostics.agreement import assert_agree
 from tridet.diagnostics.workload import Setting
-from tridet.structures import Proposals
 
 SEEDS = st.integers(0, 999)
 

@@ -9,7 +9,7 @@ import torch
 import tridet
 from tests.support.compiling import SHARED_KIB, all_kernels, compiler, launches_of
 from tridet.diagnostics.workload import all_workloads
-from tridet.ops.backend import OLDEST_TRITON
+from tridet.runtime.backend import OLDEST_TRITON
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.cross_compile

@@ -13,8 +13,8 @@ from tests.support.compiling import all_kernels
 from tests.support.processes import ENVIRONMENT
 
 pytest.importorskip("triton")
-from tridet_kernels.launch import kernel
-from tridet_kernels.tuning import MEASURED
+from tridet_kernels.runtime.launch import kernel
+from tridet_kernels.runtime.tuning import MEASURED
 
 
 @pytest.mark.slow
@@ -41,7 +41,7 @@ def test_fusing_multiply_and_add_never_rests_on_tritons_default(monkeypatch):
     def empty_kernel():
         pass
 
-    monkeypatch.setattr("tridet_kernels.launch.KERNELS", {})
+    monkeypatch.setattr("tridet_kernels.runtime.launch.KERNELS", {})
     assert [kernel(exact=exact)(empty_kernel).options["enable_fp_fusion"] for exact in (True, False)] == [False, True]
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 pytest.importorskip("triton")
-from tridet_kernels.selection import NOTHING, select
+from tridet_kernels.primitives.selection import NOTHING, select
 
 pytestmark = pytest.mark.usefixtures("kernels")
 KEYS = {

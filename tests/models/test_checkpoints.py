@@ -10,7 +10,7 @@ import tridet
 from tests.support import toy
 from tridet.data import make_shapes
 from tridet.models import CheckpointError
-from tridet.models.checkpoint import Checkpoint
+from tridet.models.weights.checkpoint import Checkpoint
 from tridet.training import train_unchecked
 
 # What release 0.1.0 wrote, less the tensors' values. Never regenerate it.

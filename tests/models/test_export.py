@@ -19,9 +19,9 @@ from tests.support import toy
 from tests.support.processes import ROOT
 from tridet.cli import main
 from tridet.diagnostics.agreement import assert_agree
-from tridet.models import exporting
-from tridet.models.backbones import BACKBONES, Backbone
-from tridet.models.deployed import OUTPUTS, AnySize
+from tridet.exporting import writing as exporting
+from tridet.exporting.deployed import OUTPUTS, AnySize
+from tridet.models.backbones.catalog import BACKBONES, Backbone
 from tridet.models.presets import PRESETS
 
 NAMES = ("cat", "Ünïcode", 'a "quoted" one')
@@ -179,7 +179,7 @@ def test_the_graph_resizes_as_detect_does(size, monkeypatch):
 def test_onnx_resizes_as_pytorch_does_but_for_rounding():
     import onnxruntime
 
-    from tridet.models.onnx_ops import translations
+    from tridet.exporting.onnx_ops import translations
 
     class Resize(torch.nn.Module):
         def forward(self, image, like):
@@ -210,7 +210,7 @@ def test_onnx_resizes_as_pytorch_does_but_for_rounding():
 def test_winograds_algorithm_takes_the_convolutions_that_it_suits_and_gives_pytorchs_results():
     import onnxruntime
 
-    from tridet.models.onnx_ops import translations
+    from tridet.exporting.onnx_ops import translations
 
     class Convolutions(torch.nn.ModuleList):
         def forward(self, level):
@@ -242,7 +242,7 @@ def test_winograds_algorithm_takes_the_convolutions_that_it_suits_and_gives_pyto
 def test_group_norms_and_merged_predictors_give_pytorchs_results():
     import onnxruntime
 
-    from tridet.models.onnx_ops import merge_narrow_convolutions, translations
+    from tridet.exporting.onnx_ops import merge_narrow_convolutions, translations
 
     class Head(torch.nn.Module):
         def __init__(self):

@@ -6,11 +6,11 @@ from safetensors.torch import save_file
 from torchvision.models import detection, resnet18
 
 import tridet
-from harness.cost import measure
+from bench.harness.cost import measure
 from tests.support import stock, toy
 from tests.support.compare import assert_same_detections, assert_same_training, losses_and_gradients
 from tridet import Batch, models
-from tridet.models.backbones import BACKBONES
+from tridet.models.backbones.catalog import BACKBONES
 from tridet.training import TrainStep, make_optimizer
 
 FEW = {"rpn": {"train_post_nms": 6, "test_post_nms": 6, "train_pre_nms": 20, "samples": 8}, "roi": {"samples": 4}}

@@ -7,16 +7,16 @@ import torch
 from torch import nn
 
 import tridet
-from harness.cost import count
+from bench.harness.cost import count
 from tests.support import stock, toy
 from tests.support.compare import assert_same_training, losses_and_gradients
 from tests.support.datasets import coco_of, write
 from tridet import Batch, models, ops
 from tridet.cli import main
+from tridet.core.structures import IGNORED
 from tridet.data import make_shapes
 from tridet.diagnostics.agreement import assert_agree
 from tridet.evaluation import assigner_of
-from tridet.structures import IGNORED
 from tridet.training import train_unchecked
 
 PUBLISHED = {  # the rule, the bins, and the gains of the class, box and distribution losses

@@ -16,9 +16,10 @@ from tests.support.compare import assert_same_training, losses_and_gradients
 from tridet import Batch, models
 from tridet.cli import main
 from tridet.data import make_shapes
-from tridet.layers.swap import unswap_all
-from tridet.models import backbones, exporting
-from tridet.settings import merged
+from tridet.exporting import writing as exporting
+from tridet.fusion.swap import unswap_all
+from tridet.models.backbones import catalog as backbones
+from tridet.runtime.settings import merged
 from tridet.training import TrainStep, make_optimizer
 from tridet.training.start import train_unchecked
 
@@ -227,7 +228,7 @@ def test_without_timm_the_error_names_the_extra(tmp_path, monkeypatch):
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr("tridet.training.folder.plot_curves", lambda log, path: path.write_text(""))
+    monkeypatch.setattr("tridet.training.run.folder.plot_curves", lambda log, path: path.write_text(""))
     data = make_shapes(tmp_path / "shapes", train=8, val=2, size=(48, 64))
     sizes = {"min_size": 48, "max_size": 64, "batch_size": 2, "accumulate": 2, "steps": 4, "workers": 0}
     return {"data": str(data), "out": str(tmp_path / "run"), "eval_every": 0, "device": "cpu", **sizes}

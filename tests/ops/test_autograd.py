@@ -9,7 +9,7 @@ from torch import nn
 import tridet
 from tests.support import stock
 from tests.support.compare import assert_same_training, losses_and_gradients
-from tridet import layers
+from tridet import fusion
 
 
 def elsewhere(saved):
@@ -33,7 +33,7 @@ def test_a_gradient_penalty_is_refused_and_not_dropped(kernels, device):
     network = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()).to(device)
     image = torch.randn(1, 3, 5, 5, device=device, requires_grad=True)
     [expected] = torch.autograd.grad(network(image).sum(), image)
-    layers.fuse(network)
+    fusion.fuse(network)
     loss = network(image).sum()
     [slope] = torch.autograd.grad(loss, image, create_graph=True)
     torch.testing.assert_close(slope, expected)

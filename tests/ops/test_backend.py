@@ -10,7 +10,7 @@ import torch
 from tridet import ops
 
 triton = pytest.importorskip("triton")
-backend = importlib.import_module("tridet.ops.backend")
+backend = importlib.import_module("tridet.runtime.backend")
 ON_GPU = SimpleNamespace(is_cuda=True, device=torch.device("cuda", 0))
 
 
@@ -52,6 +52,6 @@ def test_a_kernel_that_fails_raises(kernels, device, monkeypatch):
     def fail(*arguments, **keywords):
         raise RuntimeError("the compiler failed")
 
-    monkeypatch.setattr("tridet_kernels.launch.Kernel.launch", fail)
+    monkeypatch.setattr("tridet_kernels.runtime.launch.Kernel.launch", fail)
     with pytest.raises(RuntimeError, match="the compiler failed"):
         ops.box_iou(*torch.ones(2, 1, 4, device=device))

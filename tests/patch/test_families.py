@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 from torchvision.models import detection
 
 import tridet
-from harness.cost import count as count_work
+from bench.harness.cost import count as count_work
 from tests.support import stock
 from tests.support.compare import assert_same_detections, assert_same_training, losses_and_gradients
 from tridet.diagnostics.agreement import assert_agree

@@ -13,7 +13,7 @@ from torchvision.ops import boxes, feature_pyramid_network, poolers
 import tridet
 from tests.support import stock
 from tests.support.compare import assert_same_detections, assert_same_training, losses_and_gradients
-from tridet.layers.replaced import replaced_function
+from tridet.fusion.replaced import replaced_function
 
 pytestmark = pytest.mark.filterwarnings("ignore:tridet leaves")
 

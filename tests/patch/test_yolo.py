@@ -13,9 +13,9 @@ from PIL import Image, ImageDraw
 from torch import nn
 
 import tridet
-from harness import yolo
-from harness.cost import count
-from harness.inputs import setting
+from bench.harness import yolo
+from bench.harness.cost import count
+from bench.harness.inputs import setting
 from tridet import ops
 from tridet.diagnostics.agreement import assert_agree
 from tridet.patch import report

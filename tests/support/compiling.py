@@ -64,7 +64,7 @@ def _rebuild(value):
 @contextmanager
 def recording():
     """Yield a set that fills with the launches made inside the block. No kernel runs, so results hold anything."""
-    from tridet_kernels.launch import Kernel
+    from tridet_kernels.runtime.launch import Kernel
 
     launches = set()
 
@@ -93,7 +93,7 @@ def launches_of(workload, setting):
 
 def all_kernels():
     import tridet_kernels
-    from tridet_kernels.launch import KERNELS
+    from tridet_kernels.runtime.launch import KERNELS
 
     for module in pkgutil.walk_packages(tridet_kernels.__path__, "tridet_kernels."):
         importlib.import_module(module.name)

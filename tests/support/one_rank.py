@@ -8,8 +8,8 @@ import torch.distributed as dist
 from tests.support import stock, toy
 from tridet import Batch
 from tridet.diagnostics.agreement import assert_agree
-from tridet.distributed import Ranks, joined
-from tridet.models.devices import choose_device
+from tridet.runtime.devices import choose_device
+from tridet.runtime.distributed import Ranks, joined
 from tridet.training import TrainStep
 
 torch.backends.cudnn.deterministic = True

@@ -5,8 +5,8 @@ from torchvision.models._utils import IntermediateLayerGetter
 from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d
 
 from tridet import models
-from tridet.models.backbones import BACKBONES, Backbone
-from tridet.settings import merged, replaced
+from tridet.models.backbones.catalog import BACKBONES, Backbone
+from tridet.runtime.settings import merged, replaced
 
 CHANNELS = (8, 16, 24, 32)
 

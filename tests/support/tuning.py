@@ -11,8 +11,8 @@ import triton.language as tl
 from triton.compiler.compiler import CompiledKernel
 
 from tests.support.compiling import AbsentGPU
-from tridet_kernels import tuning
-from tridet_kernels.launch import kernel, warps
+from tridet_kernels.runtime import tuning
+from tridet_kernels.runtime.launch import kernel, warps
 
 launched = []
 timings = []

@@ -10,7 +10,7 @@ from tests.support import stock, toy
 from tridet import Batch
 from tridet.diagnostics.agreement import assert_agree
 from tridet.models import InferenceStep
-from tridet.models.graphs import EAGER_CALLS, CudaGraphs, collector_paused
+from tridet.runtime.graphs import EAGER_CALLS, CudaGraphs, collector_paused
 from tridet.training import TrainConfig, TrainStep, make_optimizer, set_learning_rate, train_unchecked
 
 OPTIONS = {

@@ -5,11 +5,11 @@ import pytest
 import tridet
 from tests.support import toy
 from tests.support.datasets import coco_of, each, voc, write
-from tridet.fcos_config import FCOSConfig
+from tridet.core.fcos_config import FCOSConfig
 from tridet.training import TrainConfig, configure
 from tridet.training import train_unchecked as train
-from tridet.training.first_model import requested_config
 from tridet.training.recipes import from_recipe
+from tridet.training.run.first_model import requested_config
 
 
 @pytest.mark.parametrize("name", toy.OPTIONS)
@@ -100,7 +100,7 @@ def test_the_papers_recipe_takes_the_papers_model_and_splits(settings, tmp_path,
     }
     train(settings | tuned, overwrite=True)
     assert "2 training and 1 validation" in capsys.readouterr().err
-    assert tridet.models.checkpoint.Checkpoint.read(settings["out"]).run["train"]["boxes"] == 2
+    assert tridet.models.weights.checkpoint.Checkpoint.read(settings["out"]).run["train"]["boxes"] == 2
 
 
 def test_text_becomes_the_type_of_each_setting():

@@ -10,7 +10,7 @@ import torch
 from tests.support.processes import ENVIRONMENT, as_flags
 from tridet.cli import main
 from tridet.diagnostics.agreement import assert_agree
-from tridet.models.checkpoint import Checkpoint
+from tridet.models.weights.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.slow
 ONE_RANK = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

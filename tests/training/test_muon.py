@@ -7,7 +7,7 @@ from torch import nn
 from tests.support import stock, toy
 from tridet import Batch
 from tridet.training import TrainConfig, TrainStep, make_optimizer
-from tridet.training.muon import orthogonalised
+from tridet.training.optim.muon import orthogonalised
 
 
 def test_singular_values_follow_the_polynomial_and_vectors_stay():

@@ -13,7 +13,7 @@ from tridet import Batch
 from tridet.data import TrainLoader, load_dataset
 from tridet.diagnostics.agreement import assert_agree
 from tridet.training import RECIPES, TrainConfig, TrainStep, make_optimizer, train_unchecked
-from tridet.training.optimizer import learning_rate
+from tridet.training.optim.optimizer import learning_rate
 from tridet.training.stages import ALTERNATING, Staged
 
 STEPS = 9
@@ -91,7 +91,7 @@ def test_a_run_equals_a_plain_loop(schedule, options, settings, tmp_path, monkey
     settings |= {"init": str(tmp_path / "first.safetensors"), "backbone": "imagenet", "steps": STEPS, "device": "cpu"}
     trained = train_unchecked(settings | SCHEDULES[schedule] | options)
     expected = plain_loop(copy.deepcopy(first).double(), schedule, settings["data"], **options).state_dict()
-    saved = tridet.models.checkpoint.Checkpoint.read(trained.checkpoint).weights
+    saved = tridet.models.weights.checkpoint.Checkpoint.read(trained.checkpoint).weights
     for name, before in first.state_dict().items():
         if before.is_floating_point():
             assert_agree(saved[name] - before, expected[name] - before, 1e-5, name=name)

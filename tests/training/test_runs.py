@@ -19,10 +19,11 @@ from tests.support import toy
 from tests.support.datasets import coco, each, voc, write
 from tests.support.processes import ENVIRONMENT
 from tridet.data import make_shapes
-from tridet.models.checkpoint import Checkpoint
-from tridet.training import Diverged, TrainStep, run_data
+from tridet.models.weights.checkpoint import Checkpoint
+from tridet.training import Diverged, TrainStep
 from tridet.training import train_unchecked as train
-from tridet.training.folder import PENDING
+from tridet.training.run import run_data
+from tridet.training.run.folder import PENDING
 
 DIVERGING = {"steps": 30, "optimizer": "sgd", "lr": 1e6, "clip_norm": 0, "checkpoint_every": 1}
 RUN_FILES = {"model.safetensors", "run.json", "log.jsonl", "curves.png"}

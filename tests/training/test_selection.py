@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 
 import tridet
 from tests.support import toy
-from tridet.models.checkpoint import Checkpoint
+from tridet.models.weights.checkpoint import Checkpoint
 from tridet.training import loop
 from tridet.training import train_unchecked as train
 
@@ -23,7 +23,7 @@ APS = [0.1, 0.4, 0.3, 0.4, 0.2]
 def scripted(settings, monkeypatch):
     """Settings for a run of five epochs, and each epoch's weights. The epochs score `APS`, with thresholds 0.01 up."""
     pytest.importorskip("pycocotools")
-    monkeypatch.setattr("tridet.training.folder.RunFolder.draw", lambda *_: None)  # which takes longer than the run
+    monkeypatch.setattr("tridet.training.run.folder.RunFolder.draw", lambda *_: None)  # which takes longer than the run
     evaluate_model = loop.evaluate_model
     weights = []
 

@@ -16,8 +16,8 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from tests.support import stock
 from tests.support.compare import assert_same_detections
 from tridet import Batch, models
-from tridet.models.starting_points import TORCHVISION, read_starting_point
-from tridet.training.origin import Origin
+from tridet.models.weights.starting_points import TORCHVISION, read_starting_point
+from tridet.training.run.origin import Origin
 from tridet.training.start import train_unchecked
 
 FCOS, RCNN = TORCHVISION

@@ -8,8 +8,8 @@ from tridet import models
 from tridet.cli.output import print_json, print_line, print_table
 from tridet.data import load_dataset
 from tridet.evaluation import Analysis, analyze, assigner_of, choose_input_size
-from tridet.models.devices import choose_device
 from tridet.models.presets import PRESETS
+from tridet.runtime.devices import choose_device
 from tridet.training.progress import Reporter
 
 _LISTED = 10

@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace) -> int:
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when imported, as it is by the lines below
     from tridet.diagnostics.check import environment, failures, settings_to_check
     from tridet.diagnostics.workload import all_workloads
-    from tridet.ops.backend import HAS_TRITON, why_no_kernels
+    from tridet.runtime.backend import HAS_TRITON, why_no_kernels
 
     workloads = [entry for entry in all_workloads() if any(name in entry.name for name in arguments.names or [""])]
     if not workloads:

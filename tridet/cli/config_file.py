@@ -7,7 +7,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from tridet.data.formats.parsing import read_json, read_lines, read_yaml
+from tridet.data.parsing import read_json, read_lines, read_yaml
 from tridet.training.config import checked_settings
 
 

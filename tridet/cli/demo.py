@@ -9,9 +9,9 @@ from tridet.cli.output import print_line, print_scores
 from tridet.data import load_dataset, make_shapes
 from tridet.evaluation import save_drawings
 from tridet.evaluation.scores import first_known
-from tridet.files import OutputFolder
+from tridet.runtime.files import OutputFolder
 from tridet.training import train
-from tridet.training.folder import RunFolder
+from tridet.training.run.folder import RunFolder
 
 _SIZE = 96, 128
 _OPTIONS = {"fcos_tiny": {}, "faster_rcnn_tiny": {"rpn": {"train_post_nms": 200}, "roi": {"samples": 64}}}

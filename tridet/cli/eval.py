@@ -10,14 +10,14 @@ from tridet.cli.eval_outputs import EvalOutputs
 from tridet.cli.options import add_inference_arguments, check_min_score, given_fields, inference_options
 from tridet.cli.output import print_counts, print_json, print_line, print_scores, print_voc07
 from tridet.data import DataError, Dataset, Split, check_images, find_held_out, load_dataset
-from tridet.data.classes import match_classes
-from tridet.distributed import joined
+from tridet.data.discovery.classes import match_classes
 from tridet.evaluation import VOC07Scores, evaluate, evaluate_voc07, read_results, worst_images
-from tridet.models import Evaluation, evaluate_model
-from tridet.models.checkpoint import Checkpoint
-from tridet.models.devices import choose_device
-from tridet.models.inference import Adjustments
-from tridet.settings import replaced
+from tridet.inference import Evaluation, evaluate_model
+from tridet.inference.running import Adjustments
+from tridet.models.weights.checkpoint import Checkpoint
+from tridet.runtime.devices import choose_device
+from tridet.runtime.distributed import joined
+from tridet.runtime.settings import replaced
 from tridet.training import TrainConfig
 from tridet.training.progress import Reporter
 

@@ -13,8 +13,8 @@ from tridet.evaluation import (
     save_worst_images,
     write_results,
 )
-from tridet.files import OutputFolder
-from tridet.models import Evaluation
+from tridet.inference import Evaluation
+from tridet.runtime.files import OutputFolder
 from tridet.training.progress import Reporter
 
 _NOT_IN_FILE_NAMES = re.compile(r"[^\w.-]")  # a split may be named VOC2007/test

@@ -6,8 +6,9 @@ import argparse
 
 from tridet.cli.options import add_fields, given_fields
 from tridet.cli.output import print_line
-from tridet.models import export, load
-from tridet.models.inference import Adjustments
+from tridet.exporting import export
+from tridet.inference.running import Adjustments
+from tridet.models import load
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

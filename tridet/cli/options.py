@@ -6,9 +6,9 @@ import argparse
 import dataclasses
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from tridet.models.devices import Precision
-from tridet.models.inference import Adjustments
-from tridet.settings import checked
+from tridet.inference.running import Adjustments
+from tridet.runtime.devices import Precision
+from tridet.runtime.settings import checked
 
 _METAVARS = {"data": "PATH", "out": "DIR", "init": "FILE_OR_NAME", "model_options": "KEY=VALUE"}
 _METAVARS |= dict.fromkeys(("model", "train_split", "val_split"), "NAME")

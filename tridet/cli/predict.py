@@ -10,10 +10,10 @@ from tridet.cli.output import print_line
 from tridet.data import find_images, load_dataset, with_ids_of
 from tridet.evaluation import save_drawings, write_results
 from tridet.evaluation.scores import first_known
-from tridet.files import OutputFolder
-from tridet.models.checkpoint import Checkpoint
-from tridet.models.devices import choose_device
-from tridet.models.inference import class_names, run_model
+from tridet.inference.running import class_names, run_model
+from tridet.models.weights.checkpoint import Checkpoint
+from tridet.runtime.devices import choose_device
+from tridet.runtime.files import OutputFolder
 from tridet.training.progress import Reporter
 
 

@@ -10,7 +10,7 @@ from tridet import models
 from tridet.cli.config_file import read_config
 from tridet.cli.options import add_fields, given_fields
 from tridet.cli.output import print_line, print_scores
-from tridet.settings import merged
+from tridet.runtime.settings import merged
 from tridet.training import TrainConfig, train
 
 

@@ -9,12 +9,13 @@ import torch
 
 from tridet import models
 from tridet.cli.output import print_line
+from tridet.core.structures import Batch
 from tridet.diagnostics.tune import check_tunable, export, tune, tuned_variants
 from tridet.diagnostics.workload import Setting, all_workloads
-from tridet.files import OutputFolder
-from tridet.models.devices import choose_device
-from tridet.structures import Batch
-from tridet.training import InferenceStep, TrainStep, make_optimizer
+from tridet.inference import InferenceStep
+from tridet.runtime.devices import choose_device
+from tridet.runtime.files import OutputFolder
+from tridet.training import TrainStep, make_optimizer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ import torch
 import torchvision  # noqa: F401 (registers its ops)
 from torch import Tensor
 
-from tridet.precision import widen
+from tridet.core.precision import widen
 from tridet.reference.rois import roi_align as align
 from tridet.reference.rois import roi_pool as pool
 from tridet.reference.rois.rois import Bags, as_result, as_rois, cell_table, usable

@@ -1,13 +1,13 @@
 """Reading labelled data sets, and loading their images as padded batches."""
 
-from tridet.data.batches import LoadedBatch
 from tridet.data.checking import check_images
 from tridet.data.dataset import Dataset, TrainVal
 from tridet.data.drawing import draw_detections
 from tridet.data.errors import DataError, printable
 from tridet.data.held_out import find_held_out
 from tridet.data.images import read_image
-from tridet.data.loaders import EvalLoader, TrainLoader
+from tridet.data.loading.batches import LoadedBatch
+from tridet.data.loading.loaders import EvalLoader, TrainLoader
 from tridet.data.photos import FoundImages, find_images, image_files, with_ids_of
 from tridet.data.reading import load_dataset
 from tridet.data.shapes import make_shapes

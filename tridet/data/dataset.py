@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tridet.data.discovery.names import SPLIT_ALIASES
 from tridet.data.errors import DataError, printable
 from tridet.data.held_out import HeldOut, draw, record_of, recorded_images
-from tridet.data.names import SPLIT_ALIASES
 from tridet.data.split import Id, Split
 
 

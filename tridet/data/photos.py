@@ -8,15 +8,15 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from tridet.data.checking import inspect_images, listed, without_faulty
-from tridet.data.classes import match_classes, own_ids
 from tridet.data.dataset import Dataset
+from tridet.data.discovery.classes import match_classes, own_ids
+from tridet.data.discovery.folders import walk
+from tridet.data.discovery.names import distinct_names, is_image
+from tridet.data.discovery.unused import undecodable_photos
 from tridet.data.errors import DataError, StrPath, printable
-from tridet.data.folders import walk
 from tridet.data.identity import identities
-from tridet.data.names import distinct_names, is_image
 from tridet.data.records import Record, build_split
 from tridet.data.split import Id, Split
-from tridet.data.unused import undecodable_photos
 
 Paths = StrPath | Sequence[StrPath]
 

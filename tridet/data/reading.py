@@ -14,20 +14,20 @@ from typing import NamedTuple
 import numpy as np
 
 from tridet.data.checking import check_images, inspect_images, listed, without_faulty
-from tridet.data.choosing import choose, select
-from tridet.data.classes import class_lists, own_ids, settle_classes
 from tridet.data.dataset import Dataset
+from tridet.data.discovery.choosing import choose, select
+from tridet.data.discovery.classes import class_lists, own_ids, settle_classes
+from tridet.data.discovery.folders import Folder
+from tridet.data.discovery.names import distinct_names
+from tridet.data.discovery.splitting import with_splits
+from tridet.data.discovery.unused import unused_files
 from tridet.data.errors import DataError, StrPath, printable, quoted
-from tridet.data.folders import Folder
 from tridet.data.formats.coco import read_coco
 from tridet.data.formats.voc import read_voc
 from tridet.data.formats.yolo import read_yolo_folders, read_yolo_manifest
 from tridet.data.identity import identities
-from tridet.data.names import distinct_names
 from tridet.data.records import Listing, Record, build_split, check_box_count
 from tridet.data.split import Split
-from tridet.data.splitting import with_splits
-from tridet.data.unused import unused_files
 
 # Where a folder holds several formats, the first that finds labels is taken.
 _READERS = (("yolo", read_yolo_manifest), ("coco", read_coco), ("voc", read_voc), ("yolo", read_yolo_folders))

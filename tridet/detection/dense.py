@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from tridet import ops
-from tridet.fcos_config import FCOSConfig
+from tridet.core.fcos_config import FCOSConfig
+from tridet.core.structures import Detections
 from tridet.ops.dense.fcos_loss import check_fcos_outputs
 from tridet.ops.detections.candidates import Candidates, Scoring, dense_candidates
 from tridet.ops.detections.nms import keep_detections
-from tridet.structures import Detections
 
 # An untrained distribution head predicts this many strides on each side. The task-aligned and dynamic-k rules need
 # first boxes that overlap the objects well, and with even odds on every bin they would be too large for small ones.

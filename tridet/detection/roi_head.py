@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from tridet import ops
+from tridet.core.structures import Detections, Proposals, Targets
 from tridet.ops.detections.candidates import roi_candidates
 from tridet.ops.detections.nms import keep_detections
-from tridet.settings import FRACTION, NOT_NEGATIVE, POSITIVE
-from tridet.structures import Detections, Proposals, Targets
+from tridet.runtime.settings import FRACTION, NOT_NEGATIVE, POSITIVE
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from tridet import ops
+from tridet.core.structures import Proposals, Targets
 from tridet.ops.anchors.anchor_grid import CellAnchors
 from tridet.ops.detections.candidates import Scoring, dense_candidates
 from tridet.ops.detections.nms import keep_proposals
-from tridet.settings import FRACTION, NOT_NEGATIVE, POSITIVE
-from tridet.structures import Proposals, Targets
+from tridet.runtime.settings import FRACTION, NOT_NEGATIVE, POSITIVE
 
 
 @dataclass(frozen=True)

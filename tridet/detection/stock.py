@@ -8,9 +8,9 @@ from torchvision.models.detection import FCOS
 from torchvision.models.detection.roi_heads import RoIHeads
 from torchvision.models.detection.rpn import RegionProposalNetwork
 
+from tridet.core.fcos_config import FCOSConfig
 from tridet.detection.roi_head import RoIConfig
 from tridet.detection.rpn import RPNConfig
-from tridet.fcos_config import FCOSConfig
 
 
 def fcos_config(model: FCOS, strides: list[int]) -> FCOSConfig:

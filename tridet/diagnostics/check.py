@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from tridet.diagnostics.workload import Setting, Workload
-from tridet.ops.backend import why_no_kernels
+from tridet.runtime.backend import why_no_kernels
 from tridet.version import __version__
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tridet.diagnostics.workload import Setting, Workload
-from tridet.ops.backend import backend, why_no_kernels
+from tridet.runtime.backend import backend, why_no_kernels
 
 
 def check_tunable(device: torch.device) -> None:
@@ -31,7 +31,7 @@ def tune(workload: Workload, settings: Iterable[Setting]) -> None:
 
 def tuned_configs() -> dict[str, dict[str, dict[str, Any]]]:
     """The configs that this process has settled on, by kernel and variant."""
-    from tridet_kernels.launch import KERNELS
+    from tridet_kernels.runtime.launch import KERNELS
 
     return {
         name: {variant: config for (_, variant), config in kernel.tuned.items()}
@@ -45,8 +45,8 @@ def tuned_variants() -> int:
 
 
 def export(folder: Path, device: torch.device) -> Path:
-    """Write those configs in the form and under the name in which tridet_kernels/measured ships them."""
-    from tridet_kernels.tuning import measured_file
+    """Write those configs in the form and under the name in which tridet_kernels/runtime/measured ships them."""
+    from tridet_kernels.runtime.tuning import measured_file
 
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / measured_file(device).name

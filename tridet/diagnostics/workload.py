@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from tridet.core.structures import Targets
 from tridet.diagnostics.agreement import TermSize, assert_agree, median_size
-from tridet.ops.backend import backend
-from tridet.structures import Targets
+from tridet.runtime.backend import backend
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torchvision.ops import box_iou
 
+from tridet.core.structures import IGNORED, Targets, real_rows
 from tridet.data import Dataset, Split
-from tridet.data.batches import padded_targets
-from tridet.data.sampling import BatchPlan, evaluation_plans, padded, resized
+from tridet.data.loading.batches import padded_targets
+from tridet.data.loading.sampling import BatchPlan, evaluation_plans, padded, resized
 from tridet.evaluation.assigners import Assigned, Assigner, FCOSAssigner, too_small
-from tridet.structures import IGNORED, Targets, real_rows
 
 _IMAGES_AT_ONCE = 8
 _DUPLICATE_IOU = 0.8

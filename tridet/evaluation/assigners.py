@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from tridet import ops
+from tridet.core.structures import Targets
 from tridet.detection.dense import INITIAL_DISTANCE
 from tridet.detection.rpn import RPNConfig, match_anchors
-from tridet.structures import Targets
 
 _INITIAL_LOGIT = -4.6  # an untrained head gives each class a probability of 0.01
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tridet.core.dense_config import TaskAligned
 from tridet.data import Dataset, Split
-from tridet.data.sampling import SIZE_DIVISOR, resized
-from tridet.dense_config import TaskAligned
+from tridet.data.loading.sampling import SIZE_DIVISOR, resized
 from tridet.evaluation.analysis import analyze
 from tridet.evaluation.assigners import DenseAssigner, DetectorConfig, FCOSAssigner, assigner_of, too_small
 

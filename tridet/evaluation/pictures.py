@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tridet.data import DataError, Split, draw_detections
+from tridet.data.discovery.names import distinct_names
 from tridet.data.errors import StrPath
 from tridet.data.images import decode
-from tridet.data.names import distinct_names
 from tridet.evaluation.results import Results, check_results
 
 

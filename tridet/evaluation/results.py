@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tridet.core.structures import Detections
 from tridet.data import DataError, LoadedBatch, Split
-from tridet.data.classes import class_key, match_classes
+from tridet.data.discovery.classes import class_key, match_classes
+from tridet.data.discovery.names import stem
 from tridet.data.errors import StrPath, quoted
 from tridet.data.formats.coco import checked_bbox, checked_id, for_each
-from tridet.data.formats.parsing import number, read_json
-from tridet.data.names import stem
+from tridet.data.parsing import number, read_json
 from tridet.data.split import id_key
-from tridet.files import replacing
-from tridet.structures import Detections
+from tridet.runtime.files import replacing
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,19 +1,19 @@
 """Whole detectors: building, saving, loading and running them."""
 
+import importlib
+from typing import Any
+
 from tridet.detection.roi_head import RoIConfig
 from tridet.detection.rpn import RPNConfig
 from tridet.models.building import DEFAULT_MODEL, NAMES, build, configure, from_config
-from tridet.models.checkpoint import CheckpointError, load, save
 from tridet.models.config import FasterRCNNConfig, FCOSModelConfig, ModelConfig, config_from_dict
 from tridet.models.detector import Detector
-from tridet.models.exchange import from_torchvision, to_torchvision
-from tridet.models.exporting import export
 from tridet.models.faster_rcnn import FasterRCNN
 from tridet.models.fcos import FCOS
-from tridet.models.inference import InferenceStep, detect, run_model
 from tridet.models.presets import DenseHeadConfig
 from tridet.models.pretrained import load_backbone
-from tridet.models.scoring import Evaluation, evaluate_model
+from tridet.models.weights.checkpoint import CheckpointError, load, save
+from tridet.models.weights.exchange import from_torchvision, to_torchvision
 
 __all__ = [
     "DEFAULT_MODEL",
@@ -44,3 +44,19 @@ __all__ = [
     "save",
     "to_torchvision",
 ]
+
+# These build on this package, so they are imported at their first use.
+_RUNNERS = {
+    "Evaluation": "tridet.inference",
+    "InferenceStep": "tridet.inference",
+    "detect": "tridet.inference",
+    "evaluate_model": "tridet.inference",
+    "export": "tridet.exporting",
+    "run_model": "tridet.inference",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _RUNNERS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_RUNNERS[name]), name)

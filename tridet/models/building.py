@@ -13,7 +13,7 @@ from tridet.models.faster_rcnn import FasterRCNN
 from tridet.models.fcos import FCOS
 from tridet.models.presets import preset_fields
 from tridet.models.pretrained import Pretrained, load_backbone
-from tridet.settings import checked
+from tridet.runtime.settings import checked
 
 DEFAULT_MODEL = "fcos_tiny"
 DEFAULT_PRESET = "improved"

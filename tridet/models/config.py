@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
+from tridet.core.fcos_config import FCOSConfig
 from tridet.detection.roi_head import RoIConfig
 from tridet.detection.rpn import RPNConfig
-from tridet.fcos_config import FCOSConfig
-from tridet.models.backbones import IMAGENET_MEAN, IMAGENET_STD, Backbone, find_backbone
+from tridet.models.backbones.catalog import IMAGENET_MEAN, IMAGENET_STD, Backbone, find_backbone
 from tridet.models.presets import DENSE_PRESETS, DenseHeadConfig
-from tridet.settings import NOT_NEGATIVE, POSITIVE, replaced
+from tridet.runtime.settings import NOT_NEGATIVE, POSITIVE, replaced
 
 _USUAL_ASPECT = 1333 / 800  # the papers' limit on the long side, over their short side
 _CANDIDATES_PER_DETECTION = 5  # before NMS, on each level

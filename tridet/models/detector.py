@@ -8,12 +8,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from tridet import layers, ops
+from tridet import fusion, ops
+from tridet.core.structures import Batch, Detections, Targets, as_targets
 from tridet.models.config import ModelConfig
 from tridet.models.pyramid import make_backbone
 from tridet.ops.detections.candidates import Candidates
 from tridet.ops.detections.nms import keep_detections
-from tridet.structures import Batch, Detections, Targets, as_targets
 
 
 class Detector(nn.Module):
@@ -30,7 +30,7 @@ class Detector(nn.Module):
         self.threshold: float | None = None  # a suggested minimum score, which drawing uses and detecting does not
         self._smallest_side = config.body.smallest_side
         self.backbone = make_backbone(config)
-        layers.fuse(self.backbone)
+        fusion.fuse(self.backbone)
 
     def features(self, batch: Batch) -> tuple[list[Tensor], tuple[int, int]]:
         """A map for each of `config.strides`, and the size that the images were padded to."""
@@ -45,7 +45,7 @@ class Detector(nn.Module):
         rounded = [-(-side // config.size_multiple) * config.size_multiple for side in batch.images.shape[2:]]
         size = [max(self._smallest_side, side) for side in rounded]
         images = ops.normalize_images(
-            batch.images, batch.image_sizes, config.image_mean, config.image_std, size, layers.compute_dtype(weight)
+            batch.images, batch.image_sizes, config.image_mean, config.image_std, size, fusion.compute_dtype(weight)
         )
         maps = self.backbone(images)
         levels = [maps] if isinstance(maps, Tensor) else list(maps.values())

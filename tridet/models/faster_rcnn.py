@@ -13,13 +13,13 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 from torchvision.models.detection.rpn import RPNHead
 
 from tridet import ops
+from tridet.core.structures import Batch, Proposals
 from tridet.detection.roi_head import sample_proposals
 from tridet.detection.rpn import rpn_losses, rpn_proposals
-from tridet.layers.rpn_head import RPNOutputs
+from tridet.fusion.rpn_head import RPNOutputs
 from tridet.models.config import FasterRCNNConfig
 from tridet.models.detector import Detector, evaluating, targets_of
 from tridet.ops.detections.candidates import Candidates, roi_candidates
-from tridet.structures import Batch, Proposals
 
 
 class RPN(nn.Module):

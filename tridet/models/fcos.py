@@ -11,12 +11,12 @@ from torch.distributed import ProcessGroup
 from torchvision.models.detection.fcos import FCOSClassificationHead, FCOSRegressionHead
 
 from tridet import ops
+from tridet.core.structures import Batch
 from tridet.detection.dense import INITIAL_DISTANCE, fcos_candidates
-from tridet.layers.heads import fcos_outputs
+from tridet.fusion.heads import fcos_outputs
 from tridet.models.config import FCOSModelConfig
 from tridet.models.detector import Detector, targets_of
 from tridet.ops.detections.candidates import Candidates
-from tridet.structures import Batch
 
 # How likely a location is to be an object at first. Nothing damps the background's cross-entropy, as a focal loss does,
 # and from FCOS's 0.01 a class it would drown the objects' for hundreds of steps.

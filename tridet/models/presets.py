@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
-from tridet import fcos_config
-from tridet.dense_config import Assigner, DenseConfig
-from tridet.fcos_config import FCOSConfig
+from tridet.core import fcos_config
+from tridet.core.dense_config import Assigner, DenseConfig
+from tridet.core.fcos_config import FCOSConfig
 from tridet.ops.dense.inputs import MOST_BINS
-from tridet.settings import NOT_NEGATIVE
+from tridet.runtime.settings import NOT_NEGATIVE
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from tridet.models.backbones import Backbone, is_backbone_name
+from tridet.models.backbones.catalog import Backbone, is_backbone_name
 from tridet.models.detector import Detector, backbone_body
 from tridet.models.state_dicts import read_state_dict
 

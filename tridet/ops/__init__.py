@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tridet.dense_config import ATSS, DenseConfig, DynamicK, TaskAligned
-from tridet.fcos_config import FCOSConfig
+from tridet.core.dense_config import ATSS, DenseConfig, DynamicK, TaskAligned
+from tridet.core.fcos_config import FCOSConfig
 from tridet.ops.anchors.anchor_grid import anchor_grid, cell_anchors
 from tridet.ops.anchors.match_boxes import match_boxes
 from tridet.ops.anchors.sample_boxes import Samples, sample_boxes

@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from tridet.exporting import is_exporting
-from tridet.ops.backend import backend_for
 from tridet.ops.tracing import TracedFunction, tensors_in
+from tridet.runtime.backend import backend_for
+from tridet.runtime.torch_internals import is_exporting
 
 # Positive while a dispatch mode is active: fake tensors, a tracer, a counter or selective checkpointing.
 dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -68,6 +68,8 @@ class Op:
         reads_values: bool = False,
     ) -> None:
         self.module, _, self.name = launcher.rpartition(".")
+        if not self.module.startswith("tridet."):
+            self.module = f"tridet_kernels.{self.module}"
         self.reference = reference
         self.results: Any = results
         self.cpu = cpu or reference
@@ -139,11 +141,11 @@ class Op:
 
     @functools.cached_property
     def _launcher(self) -> Callable[..., Any]:
-        return getattr(importlib.import_module(f"tridet_kernels.{self.module}"), self.name)
+        return getattr(importlib.import_module(self.module), self.name)
 
     @functools.cached_property
     def _backward_launcher(self) -> Callable[..., Any]:
-        return getattr(importlib.import_module(f"tridet_kernels.{self.module}"), f"{self.name}_backward")
+        return getattr(importlib.import_module(self.module), f"{self.name}_backward")
 
     def _launch(self, *inputs: Any, **options: Any) -> Any:
         out = self.results(*inputs, **options)

@@ -11,15 +11,15 @@ from torchvision.models.detection import FCOS, RetinaNet
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 
 from tridet import ops
-from tridet.layers import fuse
-from tridet.layers.swap import Swapped, has_own_methods, is_foreign, swap, unswap_all
-from tridet.patch import yolo
-from tridet.patch.anchors import FastAnchorGenerator
-from tridet.patch.dense import FastFCOS, FastRetinaNet
-from tridet.patch.rcnn import DETECTORS
-from tridet.patch.roi_heads import FastMultiScaleRoIAlign, FastRoIHeads
-from tridet.patch.rpn import FastRegionProposalNetwork
-from tridet.patch.transform import FastTransform
+from tridet.fusion import fuse
+from tridet.fusion.swap import Swapped, has_own_methods, is_foreign, swap, unswap_all
+from tridet.patch.torchvision.anchors import FastAnchorGenerator
+from tridet.patch.torchvision.dense import FastFCOS, FastRetinaNet
+from tridet.patch.torchvision.rcnn import DETECTORS
+from tridet.patch.torchvision.roi_heads import FastMultiScaleRoIAlign, FastRoIHeads
+from tridet.patch.torchvision.rpn import FastRegionProposalNetwork
+from tridet.patch.torchvision.transform import FastTransform
+from tridet.patch.ultralytics import criterion as yolo
 
 __all__ = ["Report", "accelerate", "report", "restore"]
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tridet import models
-from tridet.data.jitter import MOST_JITTER
+from tridet.data.loading.jitter import MOST_JITTER
 from tridet.models.config import FAMILIES
-from tridet.models.devices import Precision
 from tridet.models.presets import PRESETS
-from tridet.settings import checked
+from tridet.runtime.devices import Precision
+from tridet.runtime.settings import checked
 
 DEFAULT_EPOCHS = 12  # with no length given, this or `DEFAULT_STEPS`, whichever is longer
 DEFAULT_STEPS = 1200

@@ -14,19 +14,19 @@ import torch
 from torch import Tensor
 
 from tridet.data import Split, TrainLoader
-from tridet.distributed import Ranks
+from tridet.inference.scoring import Evaluation, evaluate_model, rpn_recall
 from tridet.models import Detector
-from tridet.models.backbones import BACKBONES
-from tridet.models.checkpoint import Checkpoint
-from tridet.models.devices import device_of
-from tridet.models.scoring import Evaluation, evaluate_model, rpn_recall
-from tridet.ops.backend import uses_triton
+from tridet.models.backbones.catalog import BACKBONES
+from tridet.models.weights.checkpoint import Checkpoint
+from tridet.runtime.backend import uses_triton
+from tridet.runtime.devices import device_of
+from tridet.runtime.distributed import Ranks
 from tridet.training.config import TrainConfig
-from tridet.training.folder import RunFolder
-from tridet.training.interruption import Interruption
-from tridet.training.optimizer import WeightAverage, learning_rate, make_optimizer, set_learning_rate
+from tridet.training.optim.optimizer import WeightAverage, learning_rate, make_optimizer, set_learning_rate
 from tridet.training.progress import Reporter
-from tridet.training.selection import Selection
+from tridet.training.run.folder import RunFolder
+from tridet.training.run.interruption import Interruption
+from tridet.training.run.selection import Selection
 from tridet.training.stages import Staged
 from tridet.training.step import TrainStep
 

@@ -10,7 +10,7 @@ from tridet import models
 from tridet.models.building import DEFAULT_PRESET
 from tridet.models.config import sets_fcos_rule
 from tridet.models.presets import DENSE_PRESETS
-from tridet.settings import replaced
+from tridet.runtime.settings import replaced
 from tridet.training.config import TrainConfig, checked_settings
 
 _OPTIMIZERS: dict[str, dict[str, Any]] = {

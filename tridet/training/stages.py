@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tridet.structures import Batch
+from tridet.core.structures import Batch
 
 
 @dataclass(frozen=True)

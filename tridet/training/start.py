@@ -13,22 +13,23 @@ from typing import Any
 import torch
 
 from tridet.data import TrainLoader
-from tridet.data.transformed import Transforms
-from tridet.distributed import Ranks, joined
-from tridet.models import Detector, Evaluation
+from tridet.data.loading.transformed import Transforms
+from tridet.inference import Evaluation
+from tridet.models import Detector
 from tridet.models.building import DEFAULT_PRESET
-from tridet.models.checkpoint import Checkpoint
-from tridet.models.devices import choose_device, default_workers
-from tridet.ops.backend import uses_triton
-from tridet.settings import replaced
+from tridet.models.weights.checkpoint import Checkpoint
+from tridet.runtime.backend import uses_triton
+from tridet.runtime.devices import choose_device, default_workers
+from tridet.runtime.distributed import Ranks, joined
+from tridet.runtime.settings import replaced
 from tridet.training.config import TrainConfig, checked_settings
-from tridet.training.first_model import first_model, requested_config
-from tridet.training.folder import RunFolder
 from tridet.training.loop import Callback, Loop
-from tridet.training.origin import Origin
 from tridet.training.progress import Reporter
 from tridet.training.recipes import changed, from_recipe
-from tridet.training.run_data import check_same_data, inherited_splits, read_data
+from tridet.training.run.first_model import first_model, requested_config
+from tridet.training.run.folder import RunFolder
+from tridet.training.run.origin import Origin
+from tridet.training.run.run_data import check_same_data, inherited_splits, read_data
 
 _FEW_STEPS = 100
 _AUGMENTATIONS = ("flip", "scale_jitter", "color_jitter")

@@ -14,9 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from tridet.models.devices import Precision, autocast, compute_dtype, device_of
-from tridet.models.graphs import Compiled, CudaGraphs
-from tridet.structures import Batch
+from tridet.core.structures import Batch
+from tridet.runtime.devices import Precision, autocast, compute_dtype, device_of
+from tridet.runtime.graphs import Compiled, CudaGraphs
 
 
 class TrainStep:
@@ -58,7 +58,7 @@ class TrainStep:
         self._forward: Any = Compiled(model) if compile else model
         if process_group is not None:
             self._forward = _data_parallel(self._forward, process_group)
-        self._graphs: CudaGraphs[dict[str, Tensor]] | None = None
+        self._graphs: CudaGraphs[Batch, dict[str, Tensor]] | None = None
         if capture:
             self._graphs = CudaGraphs(self.device, capture_room)
             self._rates = self._prepare_for_capture()

@@ -8,8 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tridet_kernels.launch import kernel
-from tridet_kernels.levels import count_blocks, floats, locate, pick
+from tridet_kernels.primitives.levels import count_blocks, floats, locate, pick
+from tridet_kernels.runtime.launch import kernel
 
 ANCHORS = tl.constexpr(256)  # per program
 

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from tridet_kernels.boxes.box_math import area, load_box, load_rows, overlap
 from tridet_kernels.dense.targets import BACKGROUND, IGNORED, box_count
-from tridet_kernels.launch import Config, cdiv, kernel
+from tridet_kernels.runtime.launch import Config, cdiv, kernel
 
 BOXES = tl.constexpr(32)  # tested against the hull at once
 CONFIGS = [triton.Config({"BLOCK": block}, num_warps=warps) for block, warps in ((128, 1), (256, 1), (256, 2))]

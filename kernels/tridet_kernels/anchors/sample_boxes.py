@@ -9,8 +9,8 @@ import triton.language as tl
 from tridet_kernels.boxes.box_coding import encode
 from tridet_kernels.boxes.box_math import as_rows, load_rows
 from tridet_kernels.dense.targets import BACKGROUND, IGNORED
-from tridet_kernels.launch import Results, cdiv, kernel
-from tridet_kernels.selection import NOTHING, make_rank, rank_index, select
+from tridet_kernels.primitives.selection import NOTHING, make_rank, rank_index, select
+from tridet_kernels.runtime.launch import Results, cdiv, kernel
 
 KEYS = tl.constexpr(1024)  # per program
 SAMPLES = tl.constexpr(256)  # per program

@@ -12,8 +12,8 @@ import triton.language as tl
 from tridet_kernels.boxes.box_coding import smooth_l1
 from tridet_kernels.dense.focal_math import binary_cross_entropy
 from tridet_kernels.dense.targets import IGNORED
-from tridet_kernels.launch import Gradients, Results, cdiv, kernel
-from tridet_kernels.sums import finish_losses, new_partials, store_partials, sum_gradient
+from tridet_kernels.primitives.sums import finish_losses, new_partials, store_partials, sum_gradient
+from tridet_kernels.runtime.launch import Gradients, Results, cdiv, kernel
 
 ROWS = tl.constexpr(16)  # samples per program
 COLUMNS = tl.constexpr(32)  # per step

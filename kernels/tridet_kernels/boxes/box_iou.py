@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tridet_kernels.boxes.box_math import as_rows, hull_sides, iou_loss, load_rows, overlap
-from tridet_kernels.launch import Gradients, cdiv, kernel, warps
+from tridet_kernels.runtime.launch import Gradients, cdiv, kernel, warps
 
 TILE = tl.constexpr(32)  # boxes of each set per step, backward
 PROGRAMS = 1024  # that the backward pass aims for, by splitting its sums

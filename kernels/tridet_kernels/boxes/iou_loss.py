@@ -7,8 +7,8 @@ import triton.language as tl
 
 from tridet_kernels.boxes import box_math
 from tridet_kernels.boxes.box_math import as_rows, load_rows
-from tridet_kernels.launch import Gradients, cdiv, kernel, warps
-from tridet_kernels.reduction import compact_upstream, reduction_scale
+from tridet_kernels.primitives.reduction import compact_upstream, reduction_scale
+from tridet_kernels.runtime.launch import Gradients, cdiv, kernel, warps
 
 BLOCK = tl.constexpr(256)  # boxes per program
 

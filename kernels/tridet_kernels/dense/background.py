@@ -14,8 +14,8 @@ import triton.language as tl
 
 from tridet_kernels.dense.focal_math import background_focal, focal_arguments
 from tridet_kernels.dense.locations import is_channels_last
-from tridet_kernels.launch import kernel
-from tridet_kernels.levels import count_blocks, locate, pick
+from tridet_kernels.primitives.levels import count_blocks, locate, pick
+from tridet_kernels.runtime.launch import kernel
 
 CHUNK = tl.constexpr(8192)  # logits per program, whatever the config, so that the number of partial sums is known
 TAIL = tl.constexpr(512)  # per step, in a chunk that is cut short or has several weights

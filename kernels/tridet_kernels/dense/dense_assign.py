@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from tridet_kernels.dense.auction import Auction, Batch, Rows
+from tridet_kernels.dense.assigners.conflicts import Auction, Batch, Rows
 from tridet_kernels.dense.distances import expected_distances
 from tridet_kernels.dense.locations import as_head
-from tridet_kernels.launch import Results
+from tridet_kernels.runtime.launch import Results
 
 
 @functools.cache

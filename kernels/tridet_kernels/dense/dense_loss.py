@@ -29,8 +29,8 @@ from tridet_kernels.dense.locations import (
     side_distances,
 )
 from tridet_kernels.dense.targets import BACKGROUND, IGNORED, nan_if_unknown
-from tridet_kernels.launch import Gradients, Results, kernel, warps
-from tridet_kernels.sums import finish_losses, image_totals, new_partials, store_partials, sum_gradient
+from tridet_kernels.primitives.sums import finish_losses, image_totals, new_partials, store_partials, sum_gradient
+from tridet_kernels.runtime.launch import Gradients, Results, kernel, warps
 
 
 class Assigned(NamedTuple):

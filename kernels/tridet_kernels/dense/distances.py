@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from tridet_kernels.dense.locations import first_channel, is_channels_last, own_locations, plan_locations
-from tridet_kernels.launch import kernel, warps
+from tridet_kernels.runtime.launch import kernel, warps
 
 
 def locations_per_program(bins: int) -> int:

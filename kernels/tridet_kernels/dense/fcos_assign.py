@@ -19,8 +19,8 @@ from tridet_kernels.dense.locations import (
     side_distances,
 )
 from tridet_kernels.dense.targets import BACKGROUND, IGNORED, box_count
-from tridet_kernels.launch import Results, kernel, warps
-from tridet_kernels.levels import floats, pick
+from tridet_kernels.primitives.levels import floats, pick
+from tridet_kernels.runtime.launch import Results, kernel, warps
 
 LOCATIONS = tl.constexpr(256)  # per program
 BOXES = tl.constexpr(128)  # screened at once

@@ -29,9 +29,9 @@ from tridet_kernels.dense.locations import (
     side_distances,
 )
 from tridet_kernels.dense.targets import BACKGROUND, box_count, nan_if_unknown
-from tridet_kernels.launch import Gradients, Results, kernel, warps
-from tridet_kernels.levels import load_four, pick
-from tridet_kernels.sums import finish_losses, new_partials, store_partials, sum_gradient
+from tridet_kernels.primitives.levels import load_four, pick
+from tridet_kernels.primitives.sums import finish_losses, new_partials, store_partials, sum_gradient
+from tridet_kernels.runtime.launch import Gradients, Results, kernel, warps
 
 
 @triton.jit

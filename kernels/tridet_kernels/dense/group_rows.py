@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 import triton.language as tl
 
-from tridet_kernels.launch import Results, kernel, warps
-from tridet_kernels.levels import floats
+from tridet_kernels.primitives.levels import floats
+from tridet_kernels.runtime.launch import Results, kernel, warps
 
 BLOCK = tl.constexpr(1024)  # rows per step
 

@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tridet_kernels.levels import count_blocks, floats, locate, map_offset, pick
+from tridet_kernels.primitives.levels import count_blocks, floats, locate, map_offset, pick
 
 
 class Pyramid(NamedTuple):

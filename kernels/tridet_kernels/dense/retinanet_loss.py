@@ -21,9 +21,9 @@ from tridet_kernels.dense.class_loss import class_corrections, correct_class_gra
 from tridet_kernels.dense.focal_math import focal_arguments
 from tridet_kernels.dense.locations import as_head, is_channels_last
 from tridet_kernels.dense.targets import BACKGROUND, box_count, nan_if_unknown
-from tridet_kernels.launch import Gradients, Results, kernel, warps
-from tridet_kernels.levels import count_blocks, level_sizes, load_four, map_offset, pick
-from tridet_kernels.sums import finish_losses, image_totals, new_partials, store_partials, sum_gradient
+from tridet_kernels.primitives.levels import count_blocks, level_sizes, load_four, map_offset, pick
+from tridet_kernels.primitives.sums import finish_losses, image_totals, new_partials, store_partials, sum_gradient
+from tridet_kernels.runtime.launch import Gradients, Results, kernel, warps
 
 
 @triton.jit

@@ -17,10 +17,10 @@ import triton.language as tl
 
 from tridet_kernels.boxes.box_coding import clip, decode
 from tridet_kernels.boxes.box_math import as_rows, load_rows
-from tridet_kernels.launch import Results, cdiv, kernel, power_of_two, warps
-from tridet_kernels.levels import count_blocks, level_sizes, load_four, locate, map_offset, pick
-from tridet_kernels.ordering import mirror_negatives, sort_key
-from tridet_kernels.selection import NOTHING, make_rank, rank_index, rank_key, select
+from tridet_kernels.primitives.levels import count_blocks, level_sizes, load_four, locate, map_offset, pick
+from tridet_kernels.primitives.ordering import mirror_negatives, sort_key
+from tridet_kernels.primitives.selection import NOTHING, make_rank, rank_index, rank_key, select
+from tridet_kernels.runtime.launch import Results, cdiv, kernel, power_of_two, warps
 
 ANCHORS = tl.constexpr(256)  # per program
 PAIRS = tl.constexpr(1024)  # per program

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tridet_kernels.detections.nms import suppress
 from tridet_kernels.detections.suppression import Inputs, Kept
-from tridet_kernels.launch import Results, cdiv, kernel, power_of_two
+from tridet_kernels.runtime.launch import Results, cdiv, kernel, power_of_two
 
 SLOTS = tl.constexpr(64)  # per program
 

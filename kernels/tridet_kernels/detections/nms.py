@@ -22,9 +22,9 @@ from tridet_kernels.detections.suppression import (
     screen,
     settle,
 )
-from tridet_kernels.launch import Results, cdiv, kernel
-from tridet_kernels.ordering import sort_key
-from tridet_kernels.selection import make_rank, select
+from tridet_kernels.primitives.ordering import sort_key
+from tridet_kernels.primitives.selection import make_rank, select
+from tridet_kernels.runtime.launch import Results, cdiv, kernel
 
 CHUNK = 2048  # ranks
 FEW = 128  # kept boxes up to which one launch is faster than a chunk's two

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tridet_kernels.boxes.box_coding import clip, decode
 from tridet_kernels.boxes.box_math import load_box
-from tridet_kernels.launch import Results, cdiv, kernel, power_of_two
+from tridet_kernels.runtime.launch import Results, cdiv, kernel, power_of_two
 
 ROWS = tl.constexpr(16)  # proposals per program
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from tridet_kernels.boxes.box_math import as_rows, load_rows, overlap
-from tridet_kernels.selection import NOTHING, rank_index
+from tridet_kernels.primitives.selection import NOTHING, rank_index
 
 WORD = tl.constexpr(32)
 PADDING = tl.constexpr(1024)  # rows written per step

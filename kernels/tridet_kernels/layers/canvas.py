@@ -24,8 +24,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tridet_kernels.launch import cdiv, power_of_two
-from tridet_kernels.levels import count_blocks, floats, locate, pick
+from tridet_kernels.primitives.levels import count_blocks, floats, locate, pick
+from tridet_kernels.runtime.launch import cdiv, power_of_two
 
 TILE = tl.constexpr(4096)  # elements that a program takes in one step
 MOST_CHANNELS = 256  # in a block

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import torch
 import triton.language as tl
 
-from tridet_kernels.launch import Site, kernel, warps
 from tridet_kernels.layers.canvas import (
     TILE,
     Chunks,
@@ -20,6 +19,7 @@ from tridet_kernels.layers.canvas import (
     own_map,
 )
 from tridet_kernels.layers.epilogue import rectify
+from tridet_kernels.runtime.launch import Site, kernel, warps
 
 Maps = Sequence[torch.Tensor]
 ONE_TILE = ChunkShape(TILE.value)

@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from tridet_kernels.launch import Site, cdiv, kernel
 from tridet_kernels.layers.canvas import channel_blocks
 from tridet_kernels.layers.residuals import residual_pixels, resize_to_fit
+from tridet_kernels.runtime.launch import Site, cdiv, kernel
 
 CHUNK_SIZE = 8192  # elements per program, which it takes a tile at a time
 SUMMED_CHUNK_SIZE = 32768  # in a backward pass that stores partial sums

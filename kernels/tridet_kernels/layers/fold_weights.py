@@ -13,8 +13,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tridet_kernels.launch import INTERPRETING, Site, cdiv, kernel, warps
-from tridet_kernels.levels import floats, pick
+from tridet_kernels.primitives.levels import floats, pick
+from tridet_kernels.runtime.launch import INTERPRETING, Site, cdiv, kernel, warps
 
 FILTERS = tl.constexpr(16 if INTERPRETING else 2)  # per program: a GPU wants many, and the interpreter few
 COLUMNS = tl.constexpr(1024)  # of a filter, per step

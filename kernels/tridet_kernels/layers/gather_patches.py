@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import torch
 import triton.language as tl
 
-from tridet_kernels.launch import Gradients, Results, cdiv, kernel, power_of_two, warps
-from tridet_kernels.levels import count_blocks, level_sizes, locate, map_offset, pick
+from tridet_kernels.primitives.levels import count_blocks, level_sizes, locate, map_offset, pick
+from tridet_kernels.runtime.launch import Gradients, Results, cdiv, kernel, power_of_two, warps
 
 TAPS = tl.constexpr(32)  # pixels per program, in either pass
 SCAN = tl.constexpr(256)  # patches tested per step

@@ -14,8 +14,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tridet_kernels.launch import Site, cdiv, kernel, power_of_two
 from tridet_kernels.layers.canvas import ChunkShape, Layout, as_pair, find_pixels, own_chunk, own_map
+from tridet_kernels.runtime.launch import Site, cdiv, kernel, power_of_two
 
 TILE = tl.constexpr(2048)  # elements that a program takes in one step
 # With few channels a chunk has many pixels, so that its sums and its parameters are a small part of the work.

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 import torch
 import triton.language as tl
 
-from tridet_kernels.launch import Site, kernel
 from tridet_kernels.layers.canvas import Layout, as_pair, find_pixels, own_chunk, own_map
 from tridet_kernels.layers.group_norm import (
     APPLIED,
@@ -26,6 +25,7 @@ from tridet_kernels.layers.group_norm import (
     per_channel,
     split_groups,
 )
+from tridet_kernels.runtime.launch import Site, kernel
 
 
 @kernel(*STREAMING)

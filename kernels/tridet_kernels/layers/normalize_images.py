@@ -8,8 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tridet_kernels.launch import Config, cdiv, kernel
-from tridet_kernels.levels import floats
+from tridet_kernels.primitives.levels import floats
+from tridet_kernels.runtime.launch import Config, cdiv, kernel
 
 CONFIGS = triton.Config({"BLOCK": 1024}, num_warps=4), triton.Config({"BLOCK": 2048}, num_warps=8)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 import triton.language as tl
 
-from tridet_kernels.launch import Results, kernel, warps
+from tridet_kernels.runtime.launch import Results, kernel, warps
 
 BLOCK = tl.constexpr(128)  # rows per step
 

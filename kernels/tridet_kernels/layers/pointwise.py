@@ -12,10 +12,10 @@ import torch
 import triton
 import triton.language as tl
 
-from tridet_kernels.launch import Site, cdiv, kernel
 from tridet_kernels.layers.canvas import new_map
 from tridet_kernels.layers.epilogue import load_bias, rectify
 from tridet_kernels.layers.residuals import residual_pixels, resize_to_fit
+from tridet_kernels.runtime.launch import Site, cdiv, kernel
 
 CHANNEL_STEP = tl.constexpr(64)  # both numbers of channels are multiples of it
 CONFIG = triton.Config({}, num_warps=4, num_stages=3)

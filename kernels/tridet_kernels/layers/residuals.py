@@ -9,8 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tridet_kernels.launch import Site, cdiv, kernel, warps
 from tridet_kernels.layers.canvas import TILE, channel_blocks, new_maps, own_row
+from tridet_kernels.runtime.launch import Site, cdiv, kernel, warps
 
 
 class Resize(NamedTuple):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 import triton.language as tl
 
-from tridet_kernels.launch import Site, cdiv, kernel, warps
 from tridet_kernels.layers.canvas import TILE, channel_blocks, new_map, own_row
 from tridet_kernels.layers.epilogue import load_bias, rectify
+from tridet_kernels.runtime.launch import Site, cdiv, kernel, warps
 
 FILTERS = tl.constexpr(64)
 COLOURS = tl.constexpr(3)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 import triton.language as tl
 
-from tridet_kernels.launch import Site, cdiv, kernel, warps
-from tridet_kernels.levels import floats, pick
+from tridet_kernels.primitives.levels import floats, pick
+from tridet_kernels.runtime.launch import Site, cdiv, kernel, warps
 
 ROWS = tl.constexpr(256)  # per step
 COLUMNS = tl.constexpr(16)  # per program

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from tridet_kernels.boxes.box_math import area, load_box
-from tridet_kernels.launch import Grid, cdiv
+from tridet_kernels.runtime.launch import Grid, cdiv
 
 REACH = tl.constexpr(2.0**29)  # RoIPool clamps corners to this many cells, so that sizes fit in int32
 MOST_BINS = tl.constexpr(64)  # of one RoI, in one program of a forward pass

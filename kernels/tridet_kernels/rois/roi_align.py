@@ -13,8 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tridet_kernels.launch import kernel
-from tridet_kernels.levels import level_sizes, map_offset, pick
+from tridet_kernels.primitives.levels import level_sizes, map_offset, pick
 from tridet_kernels.rois.geometry import (
     FORWARD_CONFIGS,
     Span,
@@ -29,6 +28,7 @@ from tridet_kernels.rois.geometry import (
 )
 from tridet_kernels.rois.roi_align_backward import roi_align_backward
 from tridet_kernels.rois.samples import cell_weights, place_sample, plan_samples
+from tridet_kernels.runtime.launch import kernel
 
 __all__ = ["roi_align", "roi_align_backward"]
 

@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq, is_cuda, is_hip
 
-from tridet_kernels.launch import INTERPRETING, Gradients, cdiv, kernel
-from tridet_kernels.levels import map_offset, pick
+from tridet_kernels.primitives.levels import map_offset, pick
 from tridet_kernels.rois.geometry import fitted_block
 from tridet_kernels.rois.samples import cell_weights
 from tridet_kernels.rois.tiles import Step, Tile, add_bins, list_rois, lists_in, own_tile, tile_maps
+from tridet_kernels.runtime.launch import INTERPRETING, Gradients, cdiv, kernel
 
 SIDE = tl.constexpr(8)
 

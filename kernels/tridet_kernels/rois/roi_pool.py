@@ -6,8 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tridet_kernels.launch import Gradients, Results, cdiv, kernel
-from tridet_kernels.levels import map_offset
+from tridet_kernels.primitives.levels import map_offset
 from tridet_kernels.rois.geometry import (
     FORWARD_CONFIGS,
     Span,
@@ -20,6 +19,7 @@ from tridet_kernels.rois.geometry import (
     own_bins,
 )
 from tridet_kernels.rois.tiles import Step, Tile, add_bins, list_rois, lists_in, own_tile, tile_maps
+from tridet_kernels.runtime.launch import Gradients, Results, cdiv, kernel
 
 SIDE = tl.constexpr(2)  # each bin is compared with every cell of a tile, so tiles are small
 LOWEST = tl.constexpr(-3.4028234663852886e38)

@@ -17,8 +17,7 @@ import triton
 import triton.language as tl
 
 from tridet_kernels.boxes.box_math import as_rows, load_box, load_rows
-from tridet_kernels.launch import cdiv, kernel
-from tridet_kernels.levels import count_blocks, floats, locate, pick
+from tridet_kernels.primitives.levels import count_blocks, floats, locate, pick
 from tridet_kernels.rois.geometry import (
     Span,
     bin_pointers,
@@ -29,6 +28,7 @@ from tridet_kernels.rois.geometry import (
     lay_bins,
     load_roi,
 )
+from tridet_kernels.runtime.launch import cdiv, kernel
 
 GROUP = tl.constexpr(512)  # RoIs listed per step
 PATCH = tl.constexpr(64)  # the most bins, and channels, that one program transposes

@@ -7,14 +7,14 @@ from torchvision.models.detection._utils import BoxCoder, Matcher
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops import box_iou
 
-from harness.cost import measure
-from harness.inputs import image_list
+from bench.harness.cost import measure
+from bench.harness.inputs import image_list
 from tridet import Targets, ops
+from tridet.core.structures import IGNORED, Proposals
 from tridet.detection.roi_head import RoIConfig, sample_proposals
 from tridet.detection.rpn import RPNConfig, torchvision_steps
 from tridet.diagnostics.agreement import assert_agree
 from tridet.diagnostics.workload import Setting
-from tridet.structures import IGNORED, Proposals
 
 SEEDS = st.integers(0, 999)
 

@@ -5,10 +5,10 @@ from torch.utils._pytree import tree_leaves
 
 import tridet
 from tridet import FlatTargets, Targets, ops
+from tridet.core.structures import BACKGROUND, IGNORED
 from tridet.diagnostics.agreement import assert_agree
 from tridet.diagnostics.workload import Setting
 from tridet.ops import ATSS, DenseConfig, DynamicK, TaskAligned
-from tridet.structures import BACKGROUND, IGNORED
 
 STRIDES = (8, 16, 32)
 CONFIGS = {

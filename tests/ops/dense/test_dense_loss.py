@@ -4,14 +4,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import tridet
-from harness import cost
-from harness.inputs import flattened
+from bench.harness import cost
+from bench.harness.inputs import flattened
 from tridet import FlatTargets, Targets, ops
+from tridet.core.structures import IGNORED
 from tridet.diagnostics.agreement import TOLERANCE, assert_agree
 from tridet.diagnostics.workload import Setting
 from tridet.ops import DenseConfig
 from tridet.ops.dense.group_rows import group_rows
-from tridet.structures import IGNORED
 
 STRIDES = (8, 16, 32)
 CLASSES = 5

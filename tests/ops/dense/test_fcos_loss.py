@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from torchvision.models.detection import FCOS
 
 import tridet
-from harness.cost import measure
-from harness.inputs import flattened, image_list, weightless
+from bench.harness.cost import measure
+from bench.harness.inputs import flattened, image_list, weightless
 from tridet import Targets, ops
+from tridet.core.structures import BACKGROUND, IGNORED
 from tridet.diagnostics.agreement import TOLERANCE, assert_agree
 from tridet.diagnostics.workload import DTYPES, Setting
-from tridet.structures import BACKGROUND, IGNORED
 
 CASE = json.loads(Path(__file__).with_name("fcos_loss.json").read_bytes())
 STRIDES = (8, 16, 32, 64, 128)

@@ -2,11 +2,11 @@ import pytest
 import torch
 from torchvision.models.detection.retinanet import RetinaNetHead
 
-from harness.inputs import flattened
+from bench.harness.inputs import flattened
 from tridet import Targets, ops
+from tridet.core.structures import BACKGROUND, IGNORED
 from tridet.diagnostics.agreement import TOLERANCE, assert_agree
 from tridet.diagnostics.workload import Setting
-from tridet.structures import BACKGROUND, IGNORED
 
 STRIDES = (8, 32)
 CLASSES = 20

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torchvision.ops.boxes import _batched_nms_vanilla
 
 import tridet
-from harness import cost
+from bench.harness import cost
 from tridet import ops
 from tridet.diagnostics.agreement import assert_agree
 from tridet.ops.detections.candidates import Candidates

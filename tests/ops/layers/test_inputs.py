@@ -8,9 +8,9 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from tridet import ops
 from tridet.diagnostics.agreement import assert_agree
-from tridet.layers.swap import swap
+from tridet.fusion.swap import swap
 from tridet.ops.layers.pad_targets import pad_targets
-from tridet.patch.transform import FastTransform
+from tridet.patch.torchvision.transform import FastTransform
 
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
 sides = st.integers(5, 40)

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torchvision.models.feature_extraction import get_graph_node_names
 
 import tridet
-from harness.cost import count
+from bench.harness.cost import count
 from tridet import ops
 from tridet.cpu import rois as cpu_rois
 from tridet.diagnostics.agreement import assert_agree

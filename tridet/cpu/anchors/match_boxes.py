@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tridet.core.structures import IGNORED, Targets
 from tridet.reference.anchors import match_boxes as reference
 from tridet.reference.anchors.match_boxes import Matcher, Overlaps
-from tridet.structures import IGNORED, Targets
 
 PAIRS_AT_ONCE = 2**18  # keeps the intermediates in a CPU's cache
 

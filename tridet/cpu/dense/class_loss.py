@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tridet.dense_config import ClassLoss
-from tridet.precision import widen
+from tridet.core.dense_config import ClassLoss
+from tridet.core.precision import widen
+from tridet.core.structures import IGNORED
 from tridet.reference.dense import class_loss as reference
-from tridet.structures import IGNORED
 
 CHUNK = 2**16  # logits per thread
 

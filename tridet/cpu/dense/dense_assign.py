@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tridet.levels import Level
+from tridet.core.levels import Level
+from tridet.core.structures import Assignment
 from tridet.reference.dense import dense_assign as reference
 from tridet.reference.dense.assigners import Head, Settings
 from tridet.reference.dense.dense_assign import Objects
-from tridet.structures import Assignment
 
 PAIRS_AT_ONCE = 2**17  # of a box and a location, per thread
 

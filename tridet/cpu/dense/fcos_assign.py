@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from tridet.levels import Level
+from tridet.core.levels import Level
+from tridet.core.structures import BACKGROUND, IGNORED, Targets, real_rows
 from tridet.reference.dense.fcos_assign import FCOSAssignment, describe, labels_of
 from tridet.reference.dense.locations import lines
-from tridet.structures import BACKGROUND, IGNORED, Targets, real_rows
 
 BOXES_AT_ONCE = 64  # bounds the [B, boxes, L] intermediates
 

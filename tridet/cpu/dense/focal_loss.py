@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import sigmoid_focal_loss
 
-from tridet.dense_config import ClassLoss
+from tridet.core.dense_config import ClassLoss
 from tridet.reference.dense import focal_loss as reference
 from tridet.reference.reduction import reduce
 

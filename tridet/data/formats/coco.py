@@ -9,12 +9,12 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
+from tridet.data import parsing
+from tridet.data.discovery.folders import Folder
+from tridet.data.discovery.names import split_named, stem, subset_of
+from tridet.data.discovery.places import locate_images, missing_images, places_for_coco
 from tridet.data.errors import DataError, quoted
-from tridet.data.folders import Folder
-from tridet.data.formats import parsing
-from tridet.data.formats.parsing import bounds, distinct_classes, flag, number, numbers, read_json, stated_size
-from tridet.data.names import split_named, stem, subset_of
-from tridet.data.places import locate_images, missing_images, places_for_coco
+from tridet.data.parsing import bounds, distinct_classes, flag, number, numbers, read_json, stated_size
 from tridet.data.records import Box, Listing, Record
 from tridet.data.split import Id, id_key
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import posixpath
 from xml.etree.ElementTree import Element
 
+from tridet.data.discovery.folders import Folder, by_folder
+from tridet.data.discovery.names import stem, suffix
+from tridet.data.discovery.places import images_of_labels, slashed
 from tridet.data.errors import DataError, quoted
-from tridet.data.folders import Folder, by_folder
-from tridet.data.formats.parsing import bounds, flag, number, read_xml, rotated, stated_size
-from tridet.data.names import stem, suffix
-from tridet.data.places import images_of_labels, slashed
+from tridet.data.parsing import bounds, flag, number, read_xml, rotated, stated_size
 from tridet.data.records import Box, Listing, Record
 
 LOOKS_LIKE_LABELS = rb"(?i)<(annotation|object|image)"

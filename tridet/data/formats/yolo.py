@@ -7,14 +7,22 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+from tridet.data.discovery.folders import Folder, by_folder, walk
+from tridet.data.discovery.names import is_image, split_named, stem, suffix
+from tridet.data.discovery.places import (
+    ImageFile,
+    Places,
+    images_of_labels,
+    locate_images,
+    missing_images,
+    readings,
+    slashed,
+)
 from tridet.data.errors import MAX_LIST_BYTES, DataError, quoted
-from tridet.data.folders import Folder, by_folder, walk
-from tridet.data.formats.parsing import begins_like, distinct_classes, read_lines
 from tridet.data.formats.yolo_manifest import Manifest, class_file_names, find_manifest, is_class_file, locate
 from tridet.data.formats.yolo_rows import Row, are_polygons, box_of, read_rows
 from tridet.data.images import read_header
-from tridet.data.names import is_image, split_named, stem, suffix
-from tridet.data.places import ImageFile, Places, images_of_labels, locate_images, missing_images, readings, slashed
+from tridet.data.parsing import begins_like, distinct_classes, read_lines
 from tridet.data.records import Listing, Record
 from tridet.data.split import Id
 

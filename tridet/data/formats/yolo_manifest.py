@@ -6,11 +6,11 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tridet.data.discovery.folders import Folder
+from tridet.data.discovery.names import LABEL_FOLDERS, SPLIT_ALIASES, split_named, stem, suffix
+from tridet.data.discovery.places import readings, slashed
 from tridet.data.errors import MAX_CLASSES, DataError, quoted
-from tridet.data.folders import Folder
-from tridet.data.formats.parsing import read_lines, read_yaml
-from tridet.data.names import LABEL_FOLDERS, SPLIT_ALIASES, split_named, stem, suffix
-from tridet.data.places import readings, slashed
+from tridet.data.parsing import read_lines, read_yaml
 
 _HAS_POLYGONS = {"detect": False, "pose": False, "segment": True, "obb": True}  # by Ultralytics' task
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tridet.data.errors import MAX_CLASSES, DataError, quoted
-from tridet.data.formats.parsing import bounds, number, numbers, read_lines
+from tridet.data.parsing import bounds, number, numbers, read_lines
 from tridet.data.records import Box, check_box_count
 
 _LARGEST_FRACTION = 2.0  # a box may overhang its image, but larger values are pixels

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from tridet import ops
+from tridet.core.structures import IGNORED, Proposals
 from tridet.detection.roi_head import RoIConfig, sample_proposals
 from tridet.diagnostics.workload import Call, Setting, with_gradients, workload
-from tridet.structures import IGNORED, Proposals
 
 STRIDES = (8, 16, 32, 64, 128)
 FLOAT32 = (torch.float32,)

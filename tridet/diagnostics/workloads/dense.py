@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from tridet import ops
+from tridet.core.structures import IGNORED, FlatTargets
 from tridet.diagnostics.workload import Call, Setting, with_gradients, workload
 from tridet.ops.dense.group_rows import group_rows
-from tridet.structures import IGNORED, FlatTargets
 
 STRIDES = (8, 16, 32)
 CLASSES = 80

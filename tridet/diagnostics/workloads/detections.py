@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 
 from tridet import ops
+from tridet.core.structures import Proposals
 from tridet.detection.dense import fcos_detections
 from tridet.detection.roi_head import RoIConfig, box_detections
 from tridet.detection.rpn import RPNConfig, rpn_proposals
 from tridet.diagnostics.workload import Call, Setting, workload
-from tridet.structures import Proposals
 
 STRIDES = (8, 16, 32, 64, 128)
 

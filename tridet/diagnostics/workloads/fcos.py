@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from tridet import ops
+from tridet.core.structures import IGNORED
 from tridet.diagnostics.workload import Call, Setting, with_gradients, workload
-from tridet.structures import IGNORED
 
 STRIDES = (8, 16, 32, 64, 128)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tridet import ops
 from tridet.diagnostics.workload import Call, Setting, workload
-from tridet.ops.layers.network import FrozenNorm, GroupNorm, Network, Step
+from tridet.fusion.executor.network import FrozenNorm, GroupNorm, Network, Step
 from tridet.ops.layers.pad_targets import pad_targets
 
 STRIDES = (8, 16, 32, 64, 128)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tridet import ops
 from tridet.diagnostics.workload import Call, Setting, workload
-from tridet.ops.backend import backend_for
+from tridet.runtime.backend import backend_for
 
 FLOAT32, NO_LAYOUT = (torch.float32,), (False,)
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from tridet.core.precision import widen
+from tridet.core.structures import Targets, TargetsLike, as_targets
 from tridet.cpu.anchors import match_boxes as cpu
 from tridet.ops.checks import check_tensor
 from tridet.ops.op import Op
-from tridet.precision import widen
 from tridet.reference.anchors import match_boxes as reference
-from tridet.structures import Targets, TargetsLike, as_targets
 
 
 def _matches(anchors: Tensor, boxes: Tensor, *_: object, **__: object) -> Tensor:

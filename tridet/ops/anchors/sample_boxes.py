@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tridet.core.structures import TargetsLike
 from tridet.ops.anchors.match_boxes import checked_anchors
 from tridet.ops.checks import check_tensor
 from tridet.ops.op import Op
 from tridet.reference.anchors import sample_boxes as reference
 from tridet.reference.anchors.sample_boxes import Samples
-from tridet.structures import TargetsLike
 
 
 def _samples(

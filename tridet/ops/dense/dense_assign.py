@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tridet.core.dense_config import Assigner, DenseConfig, DynamicK
+from tridet.core.levels import Level, count_locations
+from tridet.core.structures import Assignment, FlatTargets, TargetsLike
 from tridet.cpu.dense import dense_assign as cpu
-from tridet.dense_config import Assigner, DenseConfig, DynamicK
-from tridet.levels import Level, count_locations
 from tridet.ops.dense.inputs import HeadLike, Inputs, as_head, checked_inputs
 from tridet.ops.op import Op
 from tridet.reference.dense import dense_assign as reference
-from tridet.structures import Assignment, FlatTargets, TargetsLike
 
 
 def _assignment(

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from tridet.core.dense_config import CLASS_LOSSES, DenseConfig
+from tridet.core.levels import Level, count_locations
+from tridet.core.structures import IGNORED, Assignment, FlatTargets, TargetsLike
 from tridet.cpu.dense.class_loss import sum_class_losses
-from tridet.dense_config import CLASS_LOSSES, DenseConfig
-from tridet.levels import Level, count_locations
 from tridet.ops.checks import check_floating, check_tensor
 from tridet.ops.dense.dense_assign import assign
 from tridet.ops.dense.group_rows import Rows
@@ -20,7 +21,6 @@ from tridet.ops.normalise import across_ranks, new_losses
 from tridet.ops.op import Op
 from tridet.reference.dense import dense_loss as reference
 from tridet.reference.reduction import Losses
-from tridet.structures import IGNORED, Assignment, FlatTargets, TargetsLike
 
 
 def _losses(

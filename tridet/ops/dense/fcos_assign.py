@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tridet.core.fcos_config import FCOSConfig
+from tridet.core.levels import Level, count_locations
+from tridet.core.structures import TargetsLike, as_targets
 from tridet.cpu.dense import fcos_assign as cpu
-from tridet.fcos_config import FCOSConfig
-from tridet.levels import Level, count_locations
 from tridet.ops.op import Op
 from tridet.reference.dense import fcos_assign as reference
 from tridet.reference.dense.fcos_assign import FCOSAssignment
-from tridet.structures import TargetsLike, as_targets
 
 __all__ = ["FCOSAssignment", "fcos_assign"]
 

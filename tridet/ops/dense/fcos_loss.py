@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from tridet.core.dense_config import ClassLoss
+from tridet.core.fcos_config import FCOSConfig
+from tridet.core.levels import Level, count_locations
+from tridet.core.structures import TargetsLike, as_targets
 from tridet.cpu.dense.class_loss import sum_class_losses
 from tridet.cpu.dense.fcos_assign import choose_boxes
-from tridet.dense_config import ClassLoss
-from tridet.fcos_config import FCOSConfig
-from tridet.levels import Level, count_locations
 from tridet.ops.checks import check_levels
 from tridet.ops.layout import dense_layout
 from tridet.ops.normalise import across_ranks, new_losses
 from tridet.ops.op import Op
 from tridet.reference.dense import fcos_loss as reference
 from tridet.reference.reduction import Losses
-from tridet.structures import TargetsLike, as_targets
 
 NAMES = ("classification", "bbox_regression", "bbox_ctrness")
 

@@ -8,8 +8,8 @@ import torch
 import torchvision.ops
 from torch import Tensor
 
+from tridet.core.dense_config import ClassLoss
 from tridet.cpu.dense import focal_loss as cpu
-from tridet.dense_config import ClassLoss
 from tridet.ops.checks import ShapeError, check_floating
 from tridet.ops.drop_in import drop_in
 from tridet.ops.op import Op

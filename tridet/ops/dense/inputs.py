@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tridet.dense_config import DenseConfig
-from tridet.levels import Level, count_locations
+from tridet.core.dense_config import DenseConfig
+from tridet.core.levels import Level, count_locations
+from tridet.core.structures import FlatTargets, TargetsLike, as_targets
 from tridet.ops.checks import ShapeError, check_floating, check_levels, check_tensor
 from tridet.ops.dense.group_rows import Rows, group_rows
 from tridet.ops.layout import dense_layout
-from tridet.structures import FlatTargets, TargetsLike, as_targets
 
 MOST_BINS = 64
 MOST_LOCATIONS = 2**24  # sizes reach the kernels as float32

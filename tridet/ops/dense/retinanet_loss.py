@@ -8,16 +8,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tridet.core.dense_config import ClassLoss
+from tridet.core.precision import widen
+from tridet.core.structures import TargetsLike, as_targets
 from tridet.cpu.dense.class_loss import sum_class_losses
-from tridet.dense_config import ClassLoss
 from tridet.ops.checks import check_anchor_head, check_tensor
 from tridet.ops.layout import dense_layout
 from tridet.ops.normalise import new_losses
 from tridet.ops.op import Op
-from tridet.precision import widen
 from tridet.reference.dense import retinanet_loss as reference
 from tridet.reference.reduction import Losses
-from tridet.structures import TargetsLike, as_targets
 
 BOX_LOSSES = ("l1", "smooth_l1", "giou", "diou", "ciou")
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from tridet.cpu.detections import dense_candidates as cpu
-from tridet.exporting import is_exporting
 from tridet.ops.checks import check_anchor_head, check_floating, check_levels, check_tensor
 from tridet.ops.layout import dense_layout
 from tridet.ops.op import Op
 from tridet.reference.detections import dense_candidates as dense_reference
 from tridet.reference.detections import roi_candidates as roi_reference
 from tridet.reference.detections.dense_candidates import Candidates, Scoring
+from tridet.runtime.torch_internals import is_exporting
 
 MIN_DETECTION_SIZE = 1e-2  # as in torchvision's box head
 

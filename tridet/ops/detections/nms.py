@@ -8,14 +8,14 @@ import torch
 import torchvision.ops
 from torch import Tensor
 
+from tridet.core.precision import widen
+from tridet.core.structures import Detections, Proposals
 from tridet.cpu.detections import nms as cpu
 from tridet.ops.checks import check_tensor
 from tridet.ops.detections.candidates import Candidates
 from tridet.ops.drop_in import drop_in
 from tridet.ops.op import Op
-from tridet.precision import widen
 from tridet.reference.detections import nms as reference
-from tridet.structures import Detections, Proposals
 
 
 def _kept(boxes: Tensor, scores: Tensor, groups: Tensor | None, *_: object, limit: int, **__: object) -> reference.Kept:

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from tridet.core.structures import checked_target, upload
 from tridet.ops.op import Op
 from tridet.reference.layers import pad_targets as reference
 from tridet.reference.layers.pad_targets import PaddedTargets
-from tridet.structures import checked_target, upload
 
 ANY_LABEL = range(-(2**62), 2**62)
 

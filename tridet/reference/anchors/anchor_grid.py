@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tridet.structures import upload
+from tridet.core.structures import upload
 
 
 def anchor_grid(like: Tensor, *, corners: Sequence[float], grids: Sequence[tuple[int, int, int, int]]) -> Tensor:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tridet.core.structures import BACKGROUND, IGNORED, Targets, real_rows
 from tridet.reference.boxes.box_math import edge_overlap
-from tridet.structures import BACKGROUND, IGNORED, Targets, real_rows
 
 
 class Matcher(NamedTuple):

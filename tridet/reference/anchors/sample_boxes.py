@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tridet.core.structures import BACKGROUND, IGNORED
 from tridet.reference.boxes.box_coding import encode
-from tridet.structures import BACKGROUND, IGNORED
 
 
 class Samples(NamedTuple):

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tridet.precision import widen
+from tridet.core.precision import widen
+from tridet.core.structures import IGNORED
 from tridet.reference.reduction import Losses, divide
-from tridet.structures import IGNORED
 
 
 def sampled_loss(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tridet.precision import widen
+from tridet.core.precision import widen
 
 MAX_LOG_RATIO = math.log(1000 / 16)
 

@@ -7,7 +7,7 @@ import math
 import torch.nn.functional as F
 from torch import Tensor
 
-from tridet.precision import widen
+from tridet.core.precision import widen
 from tridet.reference.boxes.box_math import Edges, edge_overlap, hull_sides
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from tridet.precision import widen
+from tridet.core.precision import widen
 from tridet.reference.boxes import box_math
 from tridet.reference.reduction import reduce
 

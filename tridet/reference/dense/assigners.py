@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tridet.levels import Level
+from tridet.core.levels import Level
+from tridet.core.structures import BACKGROUND
 from tridet.reference.boxes.box_math import iou_and_penalty
 from tridet.reference.dense.class_loss import quality_focal
 from tridet.reference.dense.locations import around_origin, centerness, from_centre, is_inside, side_distances
-from tridet.structures import BACKGROUND
 
 LEAST_LOG = -100.0  # where PyTorch's binary cross-entropy clamps
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tridet.dense_config import ClassLoss
+from tridet.core.dense_config import ClassLoss
+from tridet.core.structures import IGNORED
 from tridet.reference.dense.locations import as_rows
-from tridet.structures import IGNORED
 
 LEAST_MISS = 1e-30  # keeps the slope of miss^gamma finite
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tridet.levels import Level
+from tridet.core.levels import Level
+from tridet.core.structures import BACKGROUND, IGNORED, Assignment
 from tridet.reference.dense.assigners import RULES, Bids, Head, Settings
 from tridet.reference.dense.expected_distances import expected_distances
 from tridet.reference.dense.locations import around_origin, as_rows, is_inside, per_location, points
-from tridet.structures import BACKGROUND, IGNORED, Assignment
 
 
 class Objects(NamedTuple):

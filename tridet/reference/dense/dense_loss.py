@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tridet.dense_config import ClassLoss
-from tridet.levels import Level
+from tridet.core.dense_config import ClassLoss
+from tridet.core.levels import Level
+from tridet.core.structures import IGNORED
 from tridet.reference.boxes.box_math import iou_loss
 from tridet.reference.dense.class_loss import ClassSums, sum_class_losses
 from tridet.reference.dense.expected_distances import expected_distances
 from tridet.reference.dense.locations import around_origin, as_rows, per_location, points, side_distances
 from tridet.reference.reduction import Losses, divide
-from tridet.structures import IGNORED
 
 LEAST_DIVISOR = 1.0
 

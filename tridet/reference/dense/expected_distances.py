@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tridet.precision import widen
+from tridet.core.precision import widen
 
 
 def _expected(level: Tensor) -> Tensor:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tridet.levels import Level
+from tridet.core.levels import Level
+from tridet.core.structures import BACKGROUND, IGNORED, Targets, real_rows
 from tridet.reference.dense.locations import centerness, from_centre, is_inside, per_location, points, side_distances
-from tridet.structures import BACKGROUND, IGNORED, Targets, real_rows
 
 
 class FCOSAssignment(NamedTuple):

@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from tridet.dense_config import ClassLoss
-from tridet.levels import Level
+from tridet.core.dense_config import ClassLoss
+from tridet.core.levels import Level
+from tridet.core.structures import Targets, unknown_label
 from tridet.reference.boxes.box_math import iou_loss
 from tridet.reference.dense.class_loss import ClassSums, cross_entropy, sum_class_losses
 from tridet.reference.dense.fcos_assign import choose_boxes, distances_of, labels_of
 from tridet.reference.dense.locations import around_origin, as_rows, centerness, per_location
 from tridet.reference.reduction import Losses, divide
-from tridet.structures import Targets, unknown_label
 
 
 def fcos_loss(

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tridet.dense_config import ClassLoss
+from tridet.core.dense_config import ClassLoss
+from tridet.core.structures import BACKGROUND
 from tridet.reference.dense.class_loss import focal
 from tridet.reference.reduction import reduce
-from tridet.structures import BACKGROUND
 
 
 def dense_targets(targets: Tensor, logits: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tridet.levels import Level
-from tridet.precision import widen
+from tridet.core.levels import Level
+from tridet.core.precision import widen
 
 
 def by_anchor(level: Tensor, channels: int) -> Tensor:

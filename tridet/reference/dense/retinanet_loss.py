@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tridet.dense_config import ClassLoss
+from tridet.core.dense_config import ClassLoss
+from tridet.core.structures import BACKGROUND, Targets, unknown_label
 from tridet.reference.boxes.box_coding import decode, encode
 from tridet.reference.boxes.box_math import iou_loss
 from tridet.reference.dense.class_loss import ClassSums, sum_class_losses
 from tridet.reference.dense.fcos_assign import labels_of
 from tridet.reference.dense.locations import as_rows
 from tridet.reference.reduction import Losses, divide
-from tridet.structures import BACKGROUND, Targets, unknown_label
 
 
 def retinanet_loss(

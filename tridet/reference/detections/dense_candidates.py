@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tridet.precision import widen
+from tridet.core.precision import widen
 from tridet.reference.boxes.box_coding import clip, decode
 
 

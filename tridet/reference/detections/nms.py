@@ -10,8 +10,8 @@ import torch.nn.functional as F
 import torchvision  # noqa: F401 (registers its ops)
 from torch import Tensor
 
+from tridet.core.structures import Proposals
 from tridet.reference.boxes.box_math import edge_overlap
-from tridet.structures import Proposals
 
 Survivors = Callable[[Tensor, Tensor | None, float, int], Tensor]
 

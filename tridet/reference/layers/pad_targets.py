@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tridet.precision import widen
+from tridet.core.precision import widen
 
 
 class PaddedTargets(NamedTuple):

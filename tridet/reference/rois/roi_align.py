@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from tridet.exporting import is_exporting
 from tridet.reference.rois.rois import Bags, as_result, as_rois, bin_indices, cell_table, divide, grid_points, usable
+from tridet.runtime.torch_internals import is_exporting
 
 
 class Sampling(NamedTuple):

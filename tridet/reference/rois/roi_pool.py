@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tridet.exporting import is_exporting
 from tridet.reference.rois.rois import Bags, as_result, as_rois, bin_indices, cell_table, divide, grid_points, usable
+from tridet.runtime.torch_internals import is_exporting
 
 REACH = 2**29  # corners are clamped to this many cells, so that sizes fit in int32
 LOWEST = torch.finfo(torch.float32).min  # the maximum of a bin that holds only NaN and -inf, as in torchvision

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tridet.precision import widen
+from tridet.core.precision import widen
 
 
 class Bags(NamedTuple):

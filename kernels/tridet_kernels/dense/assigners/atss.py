@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 
 from tridet_kernels.boxes.box_math import exact_iou
-from tridet_kernels.dense.auction import Auction, Batch, bid, claim, own_bidder, settle
+from tridet_kernels.dense.assigners.conflicts import Auction, Batch, bid, claim, own_bidder, settle
+from tridet_kernels.dense.assigners.ranking import empty_slots, is_filled, keep_best, key_index, rank_key, slots_for
+from tridet_kernels.dense.assigners.windows import points_at, window_locations, window_near
 from tridet_kernels.dense.locations import from_centre, is_inside
-from tridet_kernels.dense.ranking import empty_slots, is_filled, keep_best, key_index, rank_key, slots_for
-from tridet_kernels.dense.windows import points_at, window_locations, window_near
-from tridet_kernels.launch import Results, kernel, warps
+from tridet_kernels.runtime.launch import Results, kernel, warps
 
 BLOCK = tl.constexpr(128)  # cells per step: all that the usual 9 candidates can lie in
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from tridet_kernels.boxes.box_math import load_box
-from tridet_kernels.dense.auction import (
+from tridet_kernels.dense.assigners.conflicts import (
     LOCATIONS,
     SCAN_CONFIGS,
     Auction,
@@ -24,6 +24,16 @@ from tridet_kernels.dense.auction import (
     own_bidder,
     settle,
 )
+from tridet_kernels.dense.assigners.ranking import (
+    empty_slots,
+    is_filled,
+    keep_best,
+    key_index,
+    key_score,
+    rank_key,
+    slots_for,
+)
+from tridet_kernels.dense.assigners.windows import whole_level, window_locations
 from tridet_kernels.dense.class_loss import CLASSES
 from tridet_kernels.dense.focal_math import background_focal, quality_focal
 from tridet_kernels.dense.locations import (
@@ -34,9 +44,7 @@ from tridet_kernels.dense.locations import (
     is_inside,
     own_locations,
 )
-from tridet_kernels.dense.ranking import empty_slots, is_filled, keep_best, key_index, key_score, rank_key, slots_for
-from tridet_kernels.dense.windows import whole_level, window_locations
-from tridet_kernels.launch import Results, kernel, warps
+from tridet_kernels.runtime.launch import Results, kernel, warps
 
 LEAST_LOG = tl.constexpr(-100.0)  # where PyTorch's binary cross-entropy clamps
 LOG2_OF_10 = tl.constexpr(3.321928094887362)

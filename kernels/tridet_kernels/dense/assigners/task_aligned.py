@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tridet_kernels.boxes.box_math import load_rows
-from tridet_kernels.dense.auction import (
+from tridet_kernels.dense.assigners.conflicts import (
     LOCATIONS,
     SCAN_CONFIGS,
     Auction,
@@ -20,12 +20,20 @@ from tridet_kernels.dense.auction import (
     store_assignment,
     winners,
 )
+from tridet_kernels.dense.assigners.ranking import (
+    empty_slots,
+    is_filled,
+    keep_best,
+    key_index,
+    key_score,
+    rank_key,
+    slots_for,
+)
+from tridet_kernels.dense.assigners.windows import points_at, whole_level, window_locations, window_over
 from tridet_kernels.dense.focal_math import sigmoids
 from tridet_kernels.dense.locations import first_channel, is_channels_last, is_inside, own_locations
-from tridet_kernels.dense.ranking import empty_slots, is_filled, keep_best, key_index, key_score, rank_key, slots_for
 from tridet_kernels.dense.targets import BACKGROUND
-from tridet_kernels.dense.windows import points_at, whole_level, window_locations, window_over
-from tridet_kernels.launch import Results, kernel, warps
+from tridet_kernels.runtime.launch import Results, kernel, warps
 
 
 class Powers(NamedTuple):

@@ -1,0 +1,1 @@
+"""What kernels of several families share: top-k selection, sums, and indexing pyramid levels."""

@@ -1,0 +1,1 @@
+"""Declaring, compiling, tuning and launching kernels."""

@@ -1,0 +1,1 @@
+"""The structures and the configs that every other package uses."""

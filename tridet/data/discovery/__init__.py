@@ -1,0 +1,1 @@
+"""Finding a data set's images, splits and classes in its folder."""

@@ -1,0 +1,1 @@
+"""From labelled images to padded batches: sampling, decoding and augmentation."""

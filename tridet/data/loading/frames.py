@@ -1,0 +1,105 @@
+"""Images in any of the forms that a program holds them in, read one after another."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Iterable, Iterator
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from tridet.core.structures import Batch
+from tridet.data.errors import DataError, StrPath
+from tridet.data.images import check_size, decode, read_header, upright_rgb
+from tridet.data.loading.batches import LoadedBatch, resize_into
+from tridet.data.loading.sampling import padded, resized
+from tridet.data.photos import images_at
+
+Source = StrPath | Image.Image | NDArray[Any] | Tensor
+Images = Source | Iterable[Source]
+
+
+class _Frame(NamedTuple):
+    file: Path | None
+    pixels: NDArray[np.uint8]  # [H, W, 3], resized and padded
+    size: tuple[int, int]  # after resizing
+    original: tuple[int, int]
+
+
+def is_path(source: object) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def one_or_many(images: Any) -> Iterable[Any]:
+    """An array or a tensor of four dimensions is many images."""
+    if isinstance(images, np.ndarray | Tensor):
+        return images if images.ndim == 4 else [images]
+    many = isinstance(images, Iterable) and not isinstance(images, str | os.PathLike | bytes | io.IOBase)
+    return images if many else [images]
+
+
+def frame_batches(
+    sources: Iterable[Source], batch_size: int, min_size: int, max_size: int
+) -> Iterator[tuple[list[Path | None], LoadedBatch]]:
+    """The images in order, with their files, as `EvalLoader` would size them. A batch's images pad to one shape."""
+
+    def read(source: Path | Image.Image) -> _Frame:
+        original = read_header(source).upright if isinstance(source, Path) else (source.height, source.width)
+        sides = resized(np.array([original]), min_size, max_size)[0]
+        size = (int(sides[0]), int(sides[1]))
+        pixels = np.empty((*padded(sides), 3), np.uint8)
+        resize_into(pixels, decode(source, wanted=size) if isinstance(source, Path) else source, size)
+        return _Frame(source if isinstance(source, Path) else None, pixels, size, original)
+
+    for _, alike in groupby(map(read, each_image(sources)), lambda frame: frame.pixels.shape):
+        while frames := list(islice(alike, batch_size)):
+            files, pixels, sizes, originals = zip(*frames)
+            batch = Batch(torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2), torch.tensor(sizes, device="cpu"))
+            indices = torch.arange(len(frames), device="cpu")
+            yield list(files), LoadedBatch(batch, indices, torch.tensor(originals, device="cpu"))
+
+
+def each_image(sources: Iterable[Source]) -> Iterator[Path | Image.Image]:
+    """Each file, also of those below folders, and each image in memory as upright RGB."""
+    for source in sources:
+        if not isinstance(source, str | os.PathLike):
+            yield upright_rgb(as_pil(source))
+        else:
+            yield from map(Path, images_at(source)[0])
+
+
+def as_pil(source: object) -> Image.Image:
+    """An array [H, W, C], a tensor [C, H, W] or a PIL image."""
+    if isinstance(source, Tensor):
+        if source.dim() != 3 or source.shape[0] not in (1, 3, 4):
+            raise DataError(f"an image tensor must be [C, H, W] with 1, 3 or 4 channels, got {list(source.shape)}")
+        source = (source.float() if source.is_floating_point() else source).permute(1, 2, 0).numpy(force=True)
+    if isinstance(source, np.ndarray):
+        if source.ndim < 2 or source.shape[2:] not in ((), (1,), (3,), (4,)):
+            raise DataError(f"an image array must be [H, W, C] with 1, 3 or 4 channels, got {list(source.shape)}")
+        source = Image.fromarray(_as_bytes(source[..., 0] if source.shape[2:] == (1,) else source))
+    if not isinstance(source, Image.Image):
+        raise TypeError(f"an image must be a path, a PIL image, an array or a tensor, got {type(source).__name__}")
+    if 0 in source.size:
+        raise DataError("an image has no pixels")
+    check_size((source.height, source.width), "an image")
+    return source
+
+
+def _as_bytes(pixels: NDArray[Any]) -> NDArray[np.uint8]:
+    if pixels.dtype == np.uint8:
+        return pixels
+    wanted = "an image's pixels must be uint8, or floats from 0 to 1"
+    if pixels.dtype.kind != "f":
+        raise DataError(f"{wanted}: convert these, of {pixels.dtype}")
+    levels = (pixels * 255).round()  # first, since resizing or blurring leaves white a rounding error above 1
+    if not ((levels >= 0) & (levels <= 255)).all():
+        raise DataError(f"{wanted}, and these run from {pixels.min():g} to {pixels.max():g}")
+    return levels.astype(np.uint8)

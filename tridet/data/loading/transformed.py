@@ -1,0 +1,158 @@
+"""Training batches through a user's `torchvision.transforms.v2` pipeline.
+
+A pipeline draws from the process's global random generators. So each image seeds those, and the workers are
+processes, where no other thread draws at the same time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader
+from torchvision import tv_tensors
+from torchvision.ops import box_convert
+
+from tridet.core.structures import IGNORED, Batch, Targets
+from tridet.data.errors import DataError
+from tridet.data.images import decode
+from tridet.data.loading.batches import Labelled, LoadedBatch, pad_rows, resize_into, targets_of_image
+from tridet.data.loading.frames import as_pil
+from tridet.data.loading.sampling import BatchPlan
+from tridet.data.split import Split
+
+Transforms = Callable[[Any, dict[str, Any]], tuple[Any, Mapping[str, Any]]]
+_OVERSHOOT = 0.5  # interpolation takes floats a little beyond 0 and 1, and a bicubic one by up to 0.45
+
+
+def load_transformed(
+    split: Split, plans: Iterable[BatchPlan], transforms: Transforms, workers: int, pin_memory: bool
+) -> Iterator[LoadedBatch]:
+    """The planned batches, each in its planned shape. Memory is pinned on the caller's thread."""
+    batches: Any = _Batches(split, transforms)
+    loader = DataLoader(
+        batches,
+        batch_size=None,
+        sampler=plans,
+        num_workers=workers,
+        worker_init_fn=_outlast_signals,
+        generator=torch.Generator(),  # or it would draw from the global one
+    )
+    for loaded in loader:
+        yield tree_map_only(Tensor, Tensor.pin_memory, loaded) if pin_memory else loaded
+
+
+def _outlast_signals(_: int) -> None:
+    """Workers must live until the run has saved. Ctrl-C goes to the process group, and a scheduler's SIGTERM to all."""
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_exit_when_terminated_by, args=[os.getppid()], daemon=True).start()
+
+
+def _exit_when_terminated_by(parent: int) -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
+        pass
+    os._exit(0)
+
+
+@dataclass
+class _Batches:
+    split: Split
+    transforms: Transforms
+
+    def __getitem__(self, plan: BatchPlan) -> LoadedBatch:
+        assert plan.seeds is not None
+        assert plan.box_rows is not None
+        pixels = torch.empty(plan.pixel_shape, dtype=torch.uint8, device="cpu")
+        sizes = []
+        targets = []
+        for slot, (index, planned, seed) in enumerate(zip(plan.indices, plan.sizes, plan.seeds)):
+            image, (boxes, labels) = self._transformed(index, seed)
+            own = np.array([image.height, image.width])
+            height, width = np.round(own * min(min(planned) / own.min(), *(plan.shape / own))).clip(1).astype(int)
+            resize_into(pixels.numpy()[slot], image, (height, width))
+            sizes.append((height, width))
+            limits = np.tile([width, height], 2)
+            targets.append(((boxes * limits / np.tile(own[::-1], 2)).clip(max=limits), labels))
+        rows = max(plan.box_rows, *(len(labels) for _, labels in targets))
+        padded = Targets(*map(torch.from_numpy, pad_rows(targets, rows)))
+        batch = Batch(pixels.permute(0, 3, 1, 2), torch.from_numpy(np.array(sizes)), padded)
+        indices = np.array(plan.indices)
+        return LoadedBatch(batch, torch.from_numpy(indices), torch.from_numpy(self.split.sizes[indices]))
+
+    def _transformed(self, index: int, seed: int) -> tuple[Image.Image, Labelled]:
+        size = tuple(self.split.sizes[index].tolist())
+        image = tv_tensors.Image(decode(self.split.files[index], size))
+        boxes, labels = map(torch.from_numpy, targets_of_image(self.split, index, size))
+        target = {"boxes": tv_tensors.BoundingBoxes(boxes.float(), format="XYXY", canvas_size=size), "labels": labels}
+        with _seeded(seed):
+            result = self.transforms(image, target)
+        return _checked(result, len(self.split.classes))
+
+
+def _checked(result: Any, classes: int) -> tuple[Image.Image, Labelled]:
+    match result:
+        case [image, {"boxes": Tensor() as boxes, "labels": Tensor() as labels}]:
+            pass
+        case _:
+            raise TypeError("transforms must return an image, and a dict with tensors of boxes and labels")
+    if boxes.shape != (len(labels), 4):
+        raise ValueError(
+            f"transforms gave boxes of shape {list(boxes.shape)} for {len(labels)} labels: "
+            "each label needs one upright box, of 4 numbers"
+        )
+    if unknown := set(labels.tolist()) - {IGNORED, *range(classes)}:
+        raise ValueError(f"transforms gave the label {unknown.pop()}: labels are 0 to {classes - 1}, or {IGNORED}")
+    picture = _picture(image)
+    if isinstance(boxes, tv_tensors.BoundingBoxes):
+        if tuple(boxes.canvas_size) != (picture.height, picture.width):
+            raise ValueError(
+                f"transforms gave an image of size {(picture.height, picture.width)}, but boxes on a canvas of "
+                f"{tuple(boxes.canvas_size)}: a step that resizes, crops or pads one must do so to both"
+            )
+        boxes = box_convert(boxes.as_subclass(Tensor), boxes.format.name.lower(), "xyxy")
+    return picture, (boxes.double().numpy(), labels.numpy())
+
+
+def _picture(image: Any) -> Image.Image:
+    if isinstance(image, Tensor) and image.is_floating_point():
+        clamped = image.clamp(0, 1)
+        if not ((image - clamped).abs() <= _OVERSHOOT).all():
+            raise DataError(
+                f"transforms gave pixels from {image.min():.3g} to {image.max():.3g}, and floats must be from 0 to 1. "
+                "Give ToDtype scale=True, and leave Normalize out, since the model normalises its input"
+            )
+        image = clamped
+    try:
+        return as_pil(image).convert("RGB")
+    except DataError as error:
+        raise DataError(f"after transforms, {error}") from None
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """PyTorch's, NumPy's and Python's global generators, which are as before afterwards."""
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
+    try:
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            np.random.seed(seed)
+            random.seed(seed)
+            yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)

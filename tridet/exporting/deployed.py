@@ -1,0 +1,69 @@
+"""A detector as the module that `export` traces: from plain pixels to plain tensors."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tridet.core.structures import Batch
+from tridet.data.loading.sampling import SIZE_DIVISOR
+from tridet.models.detector import Detector
+
+OUTPUTS = ("boxes", "scores", "labels")
+
+
+class AnySize(nn.Module):
+    """What `detect` does with one image: uint8 [H, W, 3] to [N, 4] boxes in its pixels, scores and labels."""
+
+    def __init__(self, model: Detector) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        config = self.model.config
+        original = torch.stack([image.new_full((), side, dtype=torch.int64) for side in image.shape[:2]])
+        sides = original.double()  # from here on, the loaders' `resized` in tensors
+        scale = (sides.new_tensor([config.min_size, config.max_size]) / torch.stack([sides.min(), sides.max()])).min()
+        resized = (sides * scale).round().clamp(min=1).long()
+        height, width = _read(resized, most=config.max_size)
+        pixels = F.interpolate(image[None].permute(0, 3, 1, 2), (height, width), mode="bilinear", antialias=True)
+
+        # Padded by the loader and then by the model. In whole units, the sizes of the maps stay simple for the tracer.
+        unit = config.size_multiple if SIZE_DIVISOR % config.size_multiple else SIZE_DIVISOR
+        units = _divide_up(_divide_up(resized, SIZE_DIVISOR) * SIZE_DIVISOR, unit)
+        rows, columns = _read(units, most=(config.max_size + SIZE_DIVISOR) // unit + 1)
+        pixels = F.pad(pixels, (0, columns * unit - width, 0, rows * unit - height))
+
+        boxes, scores, labels, _ = self.model.predict(Batch(pixels, resized[None]))
+        real = (labels[0] >= 0).nonzero()[:, 0]
+        limits = original.flip(0).repeat(2).float()
+        boxes = (boxes[0, real] * (limits / resized.flip(0).repeat(2))).minimum(limits)
+        return boxes, scores[0, real], labels[0, real]
+
+
+class FixedSize(nn.Module):
+    """uint8 [B, H, W, 3], which is not resized, to the [B, N] candidates of the last NMS. Padding scores 0."""
+
+    def __init__(self, model: Detector) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        sizes = torch.tensor([images.shape[1:3]] * len(images), device=images.device)
+        boxes, scores, labels = self.model.candidates(Batch(images.permute(0, 3, 1, 2), sizes))
+        real = scores > 0
+        return boxes.where(real[..., None], 0), scores.where(real, 0), labels.where(real, -1)
+
+
+def _divide_up(values: Tensor, divisor: int) -> Tensor:
+    return (values + divisor - 1) // divisor
+
+
+def _read(sides: Tensor, most: int) -> list[int]:
+    """A tracer knows only the range of these sizes, so it refuses any branch that would hold for some images only."""
+    values = sides.tolist()
+    for value in values:
+        torch._check(value >= 1)
+        torch._check(value <= most)
+    return values

@@ -1,0 +1,201 @@
+"""Writing a detector as a file that runs without tridet, and checking that file against it."""
+
+from __future__ import annotations
+
+import copy
+import glob
+import importlib.util
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.export import Dim
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from tridet.data.errors import StrPath
+from tridet.data.images import checked_header, decode
+from tridet.data.loading.frames import Images, each_image, one_or_many
+from tridet.data.loading.sampling import resized
+from tridet.exporting.deployed import OUTPUTS, AnySize, FixedSize
+from tridet.inference.running import Adjustments, class_names
+from tridet.models.backbones.catalog import BACKBONES
+from tridet.models.config import ModelConfig
+from tridet.models.detector import Detector
+from tridet.models.weights.checkpoint import check_threshold
+from tridet.runtime.backend import backend
+from tridet.runtime.files import OutputFolder
+from tridet.runtime.settings import checked
+
+Runner = Callable[[Tensor], Sequence[Tensor]]
+_ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+ANY_SIZE_NEEDS = "2.14"  # older PyTorch cannot trace a convolution whose input size is read from a tensor
+_COMPARED = 300  # of an image's best detections
+
+
+def export(
+    model: Detector,
+    path: StrPath,
+    *,
+    fixed_shape: Sequence[int] | None = None,
+    check_images: Images = (),
+    winograd: bool = False,
+    **adjustments: Any,
+) -> int:
+    """Write the model as ONNX or as a `torch.export` program, with its resizing, decoding, NMS and class names.
+
+    The file takes `image`, uint8 RGB [H, W, 3] of any size, and gives `boxes`, `scores` and `labels` as `detect` does.
+    Its metadata has `class_names` and the model's `threshold`, as JSON; the file does not apply that threshold.
+    It is run, and is kept only if it agrees with the model. It replaces no file but one that tridet wrote.
+
+    Args:
+        path: Ends in `.onnx` or `.pt2`.
+        fixed_shape: Batch size, height and width. The file then takes `images` [B, H, W, 3], does not resize them,
+            and gives the [B, N] candidates of the last NMS.
+        check_images: Your own images to check the file on, beside generated ones, in any form that `detect` takes.
+        winograd: In an ONNX file for any size, write wide 3x3 convolutions by Winograd's algorithm. In onnxruntime on a
+            CPU, that is faster on one or two threads and slower on many.
+        adjustments: `min_size`, `max_size`, `max_detections`, `score_threshold` or `nms_threshold`.
+
+    Returns:
+        The number of the model's detections that the file was checked on.
+    """
+    path = Path(path).expanduser()
+    _check_arguments(model, path, fixed_shape, winograd)
+    outputs = OutputFolder(path.parent)
+    outputs.check(glob.escape(path.name))
+    model = Adjustments(**checked(adjustments, Adjustments)).applied_to(model)
+    model = copy.deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
+    module = (AnySize(model) if fixed_shape is None else FixedSize(model)).eval()
+    write = partial(_write_onnx, winograd=winograd) if path.suffix == ".onnx" else _write_program
+    metadata = {"class_names": json.dumps(class_names(model)), "threshold": json.dumps(model.threshold)}
+    images = [*_generated(), *each_image(one_or_many(check_images))]
+    for image in images:
+        if isinstance(image, Path):
+            checked_header(image)  # raises now, not after the work
+    with outputs.writing() as scratch, torch.no_grad(), torch.autocast("cpu", enabled=False):
+        example = _as_input(images[0], model.config, fixed_shape)
+        sizes = [{0: Dim("height", min=1), 1: Dim("width", min=1)}] if fixed_shape is None else None
+        with backend("reference"), warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # from inside PyTorch and torchvision
+            try:
+                run = write(module, example, sizes, metadata, scratch / path.name)
+            except (GuardOnDataDependentSymNode, torch.onnx.OnnxExporterError) as error:
+                if fixed_shape is not None or model.config.backbone in BACKBONES:
+                    raise
+                raise ValueError(
+                    f"PyTorch cannot trace {model.config.backbone} for images of any size: give a fixed shape"
+                ) from error
+        with backend("torch"):
+            return _compare(module, run, (_as_input(image, model.config, fixed_shape) for image in images))
+
+
+def _check_arguments(model: Detector, path: Path, fixed_shape: Sequence[int] | None, winograd: bool) -> None:
+    if not isinstance(model, Detector):
+        raise TypeError(f"export takes a detector from tridet.models, got {type(model).__name__}")
+    check_threshold(model.threshold)
+    if path.suffix not in (".onnx", ".pt2") or path.is_dir():
+        raise ValueError(f"the exported model needs the name of a file that ends in .onnx or .pt2, got {path}")
+    if fixed_shape is not None and not _is_shape(fixed_shape):
+        raise ValueError(f"the fixed shape must be a batch size, a height and a width from 1 up, got {fixed_shape}")
+    if winograd and path.suffix != ".onnx":
+        raise ValueError(f"Winograd's algorithm is for ONNX files: leave it out for {path.name}")
+    if winograd and fixed_shape is not None:
+        raise ValueError("Winograd's algorithm is for a file of any image size: leave out either it or the fixed shape")
+    if fixed_shape is None and torch.__version__ < ANY_SIZE_NEEDS:
+        raise ValueError(f"a file for any image size needs PyTorch {ANY_SIZE_NEEDS}: upgrade it, or give a fixed shape")
+    missing = [name for name in _ONNX_PACKAGES if importlib.util.find_spec(name) is None]
+    if missing and path.suffix == ".onnx":
+        raise ImportError(f"ONNX export needs {', '.join(missing)}: pip install 'tridet[export]'")
+
+
+def _is_shape(sides: Any) -> bool:
+    return np.shape(sides) == (3,) and all(isinstance(side, Integral) and int(side) >= 1 for side in sides)
+
+
+def _write_program(module: nn.Module, example: Tensor, sizes: Any, metadata: dict[str, str], file: Path) -> Runner:
+    program = torch.export.export(module, (example,), dynamic_shapes=sizes, strict=False)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it holds this machine's paths
+    with file.open("wb") as content:
+        torch.export.save(program, content, extra_files=metadata)
+    return torch.export.load(file).module()
+
+
+def _write_onnx(
+    module: nn.Module, example: Tensor, sizes: Any, metadata: dict[str, str], file: Path, *, winograd: bool
+) -> Runner:
+    import onnxruntime
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+    from tridet.exporting.onnx_ops import merge_narrow_convolutions, translations
+
+    for name in ("onnx_ir._convenience", "onnxscript.optimizer"):  # they warn of nothing that a user could change
+        logging.getLogger(name).setLevel(logging.ERROR)
+    program: Any = torch.onnx.export(
+        module,
+        (example,),
+        dynamic_shapes=sizes,
+        output_names=OUTPUTS,
+        opset_version=18,
+        custom_translation_table=translations(winograd),
+        verbose=False,
+    )
+    merge_narrow_convolutions(program.model.graph)
+    ClearMetadataAndDocStringPass()(program.model)  # they hold this machine's paths
+    program.model.metadata_props.update(metadata)
+    program.save(file, external_data=False)
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    name = session.get_inputs()[0].name
+    return lambda pixels: [torch.from_numpy(output) for output in session.run(None, {name: pixels.numpy()})]
+
+
+def _generated() -> Iterator[Image.Image]:
+    """A wide, a tall and a square image of coloured blots."""
+    random = np.random.default_rng(0)
+    for shape in ((10, 17, 3), (15, 11, 3), (12, 12, 3)):
+        yield Image.fromarray(random.integers(0, 256, shape, dtype=np.uint8))
+
+
+def _as_input(source: Path | Image.Image, config: ModelConfig, fixed_shape: Sequence[int] | None) -> Tensor:
+    """The image at twice the model's size, from where all runtimes resize it alike; or a batch of shifted copies."""
+    image = decode(source) if isinstance(source, Path) else source
+    if fixed_shape is None:
+        height, width = 2 * resized(np.array([image.size[::-1]]), config.min_size, config.max_size)[0]
+        return torch.from_numpy(np.array(image.resize((width, height))))
+    count, height, width = fixed_shape
+    pixels = np.array(image.resize((width, height)))
+    return torch.from_numpy(np.stack([np.roll(pixels, shift, 1) for shift in range(count)]))
+
+
+def _compare(module: nn.Module, run: Runner, examples: Iterable[Tensor]) -> int:
+    """Rounding can tip a box over a threshold or decide a near tie in NMS, so a few may lack a counterpart."""
+    compared = 0
+    unmatched = 0
+    for pixels in examples:
+        expected, actual = module(pixels), run(pixels)
+        pairs = [(expected, actual)] if pixels.dim() == 3 else zip(zip(*expected), zip(*actual))
+        for ours, theirs in pairs:
+            matched = _has_counterpart(ours, theirs)
+            compared += len(matched)
+            unmatched += max(int((~matched).sum()), int((~_has_counterpart(theirs, ours)).sum()))
+    if unmatched > 1 + compared / 20:
+        raise ValueError(f"the exported file is not kept: it differs in {unmatched} of {compared} detections")
+    return compared
+
+
+def _has_counterpart(found: Sequence[Tensor], others: Sequence[Tensor]) -> Tensor:
+    """For each of an image's best detections, whether one of the `others` has its label, box and score."""
+    best = found[1].argsort(descending=True)[:_COMPARED]
+    boxes, scores, labels = (field[best[found[2][best] >= 0], None] for field in found)
+    slack = 0.1 + 0.005 * (boxes[..., 2:] - boxes[..., :2]).amax(2)
+    same_box = (boxes - others[0]).abs().amax(2) <= slack
+    return (same_box & ((scores - others[1]).abs() <= 0.002) & (labels == others[2])).any(1)

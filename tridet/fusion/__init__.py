@@ -1,0 +1,6 @@
+"""Fused forms of the layers between the convolutions, for tridet's own models and accelerated ones alike."""
+
+from tridet.fusion.backbone import fuse
+from tridet.fusion.executor.network import compute_dtype
+
+__all__ = ["compute_dtype", "fuse"]

@@ -1,0 +1,116 @@
+"""Reading convolutions, and the modules after them, as the steps of a `Network`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d
+
+from tridet.fusion.executor.network import FrozenNorm, GroupNorm, Network, Step
+from tridet.fusion.swap import can_bypass
+
+
+class Convolution(NamedTuple):
+    """`conv`, then a frozen batch norm or a GroupNorm, a ReLU and a max pool, as far as there are any."""
+
+    conv: Any
+    length: int = 1  # the number of modules that it stands for
+    frozen_norm: FrozenBatchNorm2d | None = None
+    group_norm: Any = None
+    relu: bool = False
+    max_pool: Any = None
+
+
+def flatten(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """The modules, with each plain container that nothing watches replaced by what it holds."""
+    flat = []
+    for module in modules:
+        if can_bypass(module, nn.Sequential, Conv2dNormActivation):
+            flat += flatten(module)  # type: ignore[arg-type]
+        else:
+            flat.append(module)
+    return flat
+
+
+def read_convolution(modules: Sequence[Any]) -> Convolution | None:
+    """What stands for as many of the first `modules` as possible; None if the first must be called."""
+
+    def is_at(position: int, kind: type) -> bool:
+        return position < len(modules) and can_bypass(modules[position], kind)
+
+    if not is_at(0, nn.Conv2d):
+        return None
+    conv = modules[0]
+    if conv.padding_mode != "zeros" or isinstance(conv.padding, str):
+        return None
+    if is_at(1, nn.GroupNorm) and is_at(2, nn.ReLU) and modules[1].bias is not None:
+        return Convolution(conv, 3, group_norm=modules[1], relu=True)
+    frozen = is_at(1, FrozenBatchNorm2d) and conv.bias is None
+    length = 2 if frozen else 1
+    relu = is_at(length, nn.ReLU)
+    pooled = relu and is_at(length + 1, nn.MaxPool2d) and not modules[length + 1].return_indices
+    return Convolution(
+        conv,
+        length + int(relu) + int(pooled),
+        frozen_norm=modules[1] if frozen else None,
+        relu=relu,
+        max_pool=modules[length + 1] if pooled else None,
+    )
+
+
+def read_linear(modules: Iterable[nn.Module]) -> Convolution | None:
+    """What stands for all the `modules`, if they are one convolution with at most a bias or a frozen batch norm."""
+    flat = flatten(modules)
+    found = read_convolution(flat)
+    return found if found is not None and found.length == len(flat) and not found.relu else None
+
+
+def _pair(value: Any) -> tuple[int, ...]:
+    return tuple(value) if isinstance(value, (tuple, list)) else (value, value)
+
+
+class NetworkBuilder:
+    """Collects a network's steps. Its values are numbered: first its inputs, then the result of each step."""
+
+    def __init__(self, inputs: int = 1) -> None:
+        self.inputs = inputs
+        self.steps: list[Step] = []
+        self.weights: list[Tensor] = []
+        self.vectors: list[Tensor] = []
+        self.constants: list[Tensor] = []
+
+    @property
+    def last(self) -> int:
+        """The newest value."""
+        return self.inputs + len(self.steps) - 1
+
+    def add(self, found: Convolution, source: int, **options: Any) -> int:
+        """Append a step, and return its value. `options` are further fields of `Step`."""
+        conv, pool = found.conv, found.max_pool
+        if found.frozen_norm is not None:
+            norm = found.frozen_norm
+            options["frozen_norm"] = FrozenNorm(len(self.constants), norm.eps)
+            self.constants += [norm.weight, norm.bias, norm.running_mean, norm.running_var]
+        if found.group_norm is not None:
+            norm = found.group_norm
+            options["group_norm"] = GroupNorm(
+                self._vector(norm.weight), self._vector(norm.bias), norm.num_groups, norm.eps
+            )
+        if pool is not None:
+            sizes = map(_pair, (pool.kernel_size, pool.stride, pool.padding, pool.dilation))
+            options["max_pool"] = (*sizes, pool.ceil_mode)
+        if conv.bias is not None:
+            options["bias"] = self._vector(conv.bias)
+        geometry = _pair(conv.stride), _pair(conv.padding), _pair(conv.dilation), conv.groups
+        self.steps.append(Step(source, *geometry, relu=found.relu, **options))
+        self.weights.append(conv.weight)
+        return self.last
+
+    def _vector(self, vector: Tensor) -> int:
+        self.vectors.append(vector)
+        return len(self.vectors) - 1
+
+    def network(self, outputs: Sequence[int]) -> Network:
+        return Network(self.steps, outputs, self.weights, self.vectors, self.constants)

@@ -1,0 +1,108 @@
+"""A network of convolutions, each with the norm, residual, ReLU and pooling that follow it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tridet.core.precision import widen
+from tridet.runtime.torch_internals import is_exporting
+
+
+class FrozenNorm(NamedTuple):
+    first: int  # its weight, bias, mean and variance are the four `constants` from here on
+    eps: float
+
+
+class GroupNorm(NamedTuple):
+    weight: int  # in `vectors`
+    bias: int  # in `vectors`
+    groups: int
+    eps: float
+
+
+class Step(NamedTuple):
+    """One convolution. A network's values are numbered: first its inputs, then the result of each step."""
+
+    source: int  # the value that it convolves
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    bias: int | None = None  # in `vectors`
+    frozen_norm: FrozenNorm | None = None  # only without a bias
+    group_norm: GroupNorm | None = None  # only with a ReLU, and with no residual or pooling
+    residual: int | None = None  # a value to add
+    resize_residual: bool = False  # to its nearest pixels
+    relu: bool = False
+    max_pool: tuple[Any, ...] | None = None  # size, stride, padding, dilation and ceil_mode; only without a residual
+    relu_first: bool = False  # rectify the source too
+
+
+class Outputs(NamedTuple):
+    maps: list[Tensor]
+
+
+def network(
+    maps: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    vectors: Sequence[Tensor],
+    constants: Sequence[Tensor],
+    *,
+    steps: Sequence[Step],
+    outputs: Sequence[int],
+    per_level: bool,
+    **_: object,
+) -> Outputs:
+    """The values numbered `outputs`.
+
+    Args:
+        maps: The inputs, [B, C, H, W] each. With `per_level`, the network has one input and runs on each of them,
+            and every output has a map for each.
+        weights: One for each step.
+    """
+    runs = []
+    for values in [[level] for level in maps] if per_level else [list(maps)]:
+        for step, weight in zip(steps, weights):
+            values.append(_step(step, values, weight, vectors, constants))
+        runs.append([values[output] for output in outputs])
+    return Outputs([level for output in zip(*runs) for level in output])
+
+
+def _step(
+    step: Step, values: list[Tensor], weight: Tensor, vectors: Sequence[Tensor], constants: Sequence[Tensor]
+) -> Tensor:
+    x = values[step.source].relu() if step.relu_first else values[step.source]
+    convolved = F.conv2d(x, weight, None, step.stride, step.padding, step.dilation, step.groups)
+    y = widen(convolved)  # and rounded only once more, so that rounding decides no ReLU
+    if step.bias is not None:
+        y = y + vectors[step.bias][:, None, None]
+    if step.frozen_norm is not None:
+        gamma, beta, mean, variance = constants[step.frozen_norm.first : step.frozen_norm.first + 4]
+        scale = gamma * (widen(variance) + step.frozen_norm.eps).rsqrt()
+        y = torch.addcmul((beta - mean * scale)[:, None, None], y, scale[:, None, None])
+    if step.group_norm is not None:
+        gamma, beta = (vectors[index].to(y.dtype) for index in (step.group_norm.weight, step.group_norm.bias))
+        y = y.contiguous() if is_exporting() else _centred(y, step.group_norm.groups)
+        y = torch.group_norm(y, step.group_norm.groups, gamma, beta, step.group_norm.eps)
+    if step.residual is not None:
+        residual = values[step.residual]
+        y = y + (F.interpolate(residual, y.shape[2:], mode="nearest") if step.resize_residual else residual)
+    if step.max_pool is not None:  # a maximum commutes with ReLU
+        y = F.max_pool2d(y, *step.max_pool)
+    y = y.to(convolved.dtype)
+    return y.relu() if step.relu else y
+
+
+def _centred(y: Tensor, groups: int) -> Tensor:
+    """On a channels-last map, PyTorch's GroupNorm would lose the variance of a group whose mean is large.
+
+    Subtracting a constant from a group changes nothing else, and the middle row's mean is close enough.
+    """
+    grouped = y.unflatten(1, (groups, -1))
+    centres = grouped.detach()[:, :, :, y.shape[2] // 2, None].mean((2, 4), keepdim=True)
+    return y - centres.expand(-1, -1, grouped.shape[2], 1, 1).flatten(1, 2)

@@ -1,0 +1,92 @@
+"""Speeding a module up in place, by making it an instance of a subclass that only overrides methods.
+
+Module-level subclasses survive pickling, copying, hooks and DistributedDataParallel, and change nothing global.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+from torch.nn.modules import module as hooks
+
+from tridet.fusion.replaced import replaced_function
+
+PLANS = "_tridet_plans"  # the attribute in which `plans.planned` keeps them
+
+
+class Swapped:
+    """First base of every such subclass; the second is the stock class."""
+
+    def unswap(self) -> None:
+        """Become the stock class again. A subclass that keeps state on the instance extends this to drop it."""
+        self.__class__ = type(self).__bases__[1]
+
+
+def swap(module: nn.Module, fast: type[Swapped]) -> bool:
+    """Make `module` a `fast`, unless the user subclassed it or replaced a method. True if it is one now."""
+    if type(module) is fast.__bases__[1] and not has_own_methods(module):
+        module.__class__ = fast  # type: ignore[assignment]
+    return isinstance(module, fast)
+
+
+def unswap_all(root: nn.Module) -> None:
+    for module in root.modules():
+        vars(module).pop(PLANS, None)
+        if isinstance(module, Swapped):
+            module.unswap()
+
+
+def has_own_methods(module: object, *ignored: str) -> bool:
+    """Whether a method was replaced on this instance. `Module.compile` does not count."""
+    kind = type(module)
+    if torch.compiler.is_compiling():
+        # PyTorch 2.11 cannot list an instance's dict. `getattr` comes first, since it makes the compiler guard a name.
+        names = [name for name in _methods(kind) if callable(getattr(module, name)) and name in module.__dict__]
+    else:
+        names = [name for name, value in vars(module).items() if callable(value) and hasattr(kind, name)]
+    return any(name != "_compiled_call_impl" and name not in ignored for name in names)
+
+
+@torch.compiler.assume_constant_result
+def _methods(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if not name.startswith("__") and callable(getattr(kind, name)))
+
+
+def stock_class(part: object) -> type:
+    """The class that `part` had before any swap."""
+    return type(part).__bases__[1] if isinstance(part, Swapped) else type(part)
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether anything would notice if `module` were not called."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or hooks._global_backward_hooks
+        or hooks._global_backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def can_bypass(module: nn.Module, *types: type) -> bool:
+    """Whether `module` is exactly one of the stock `types`, unchanged and unwatched, so fused code may stand in."""
+    return (
+        stock_class(module) in types
+        and not is_watched(module)
+        and "_conv_forward" not in module.__dict__
+        and replaced_function(type(module)) is None
+    )
+
+
+def is_foreign(module: object) -> bool:
+    """Whether its class is from neither PyTorch, torchvision nor tridet, so that nothing can be assumed of it."""
+    return not type(module).__module__.startswith(("torch.", "torchvision.", "tridet."))
+
+
+def holds_foreign(module: nn.Module) -> bool:
+    """Whether it is or holds such a module, which may `view` its input in a way that only NCHW allows."""
+    return is_foreign(module) or any(holds_foreign(part) for part in module._modules.values() if part is not None)

@@ -1,0 +1,49 @@
+"""Scoring a detector on a split."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from tridet.data import Split
+from tridet.evaluation import Results, Scores, evaluate, proposal_recall
+from tridet.inference.running import run_model
+from tridet.models.detector import Detector
+from tridet.models.faster_rcnn import FasterRCNN
+from tridet.runtime.distributed import ALONE, Ranks
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A model's detections on a split, and their scores."""
+
+    results: Results  # the detections, in the split's classes
+    scores: Scores
+    proposal_recall: dict[str, float] | None = None  # of Faster R-CNN's RPN
+
+    def to_dict(self, min_score: float | None = None) -> dict[str, Any]:
+        proposals = {"proposal_recall": self.proposal_recall} if self.proposal_recall else {}
+        return self.scores.to_dict(min_score) | proposals
+
+
+def evaluate_model(
+    model: Detector, split: Split, *, recall: bool = True, ranks: Ranks = ALONE, **options: Any
+) -> Evaluation:
+    """COCO's figures and, with `recall`, an RPN's proposal recall. Classes are matched by name, if the model has names.
+
+    `options` are those of `run_model`.
+    """
+    names = model.class_names
+    if names is None and model.config.num_classes != len(split.classes):
+        raise ValueError(f"the model has {model.config.num_classes} unnamed classes, the data {len(split.classes)}")
+    nothing = Results.concat([])
+    nothing.renumbered(names or split.classes, split.classes)  # raises now, not after the work, if no name is shared
+    results = run_model(model, split, ranks=ranks, **options).renumbered(names or split.classes, split.classes)
+    scores = ranks.on_first(lambda: evaluate(split, results))
+    has_rpn = isinstance(model, FasterRCNN)
+    return Evaluation(results, scores, rpn_recall(model, split, ranks=ranks, **options) if recall and has_rpn else None)
+
+
+def rpn_recall(model: Detector, split: Split, **options: Any) -> dict[str, float]:
+    proposals = run_model(model, split, proposals=True, **options)
+    return proposal_recall(split, proposals)

@@ -1,0 +1,1 @@
+"""The backbones that tridet's detectors can have."""

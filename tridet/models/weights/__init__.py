@@ -1,0 +1,1 @@
+"""A detector's weights in files: checkpoints, and torchvision's models."""

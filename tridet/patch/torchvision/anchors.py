@@ -1,0 +1,65 @@
+"""`AnchorGenerator`, in float32 whatever the features' dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.image_list import ImageList
+
+from tridet import ops
+from tridet.detection.rpn import torchvision_steps
+from tridet.fusion.swap import Swapped
+from tridet.ops.anchors.anchor_grid import CellAnchors
+from tridet.patch.torchvision.parts import find_custom_part
+
+
+class _Stamp(NamedTuple):
+    tensor: Tensor
+    version: int | None
+
+
+def _version(tensor: Tensor) -> int | None:
+    """How often it was changed in place, where PyTorch can tell."""
+    return None if torch.compiler.is_compiling() or tensor.is_inference() else tensor._version
+
+
+def _is_unchanged(tensor: Tensor, stamp: object) -> bool:
+    return isinstance(stamp, _Stamp) and tensor is stamp.tensor and _version(tensor) in (None, stamp.version)
+
+
+class FastAnchorGenerator(Swapped, AnchorGenerator):
+    def why_left_alone(self) -> str | None:
+        unequal = len(set(map(len, self.cells()))) > 1
+        return "its levels have different numbers of anchors" if unequal else find_custom_part(self)
+
+    def cells(self) -> list[CellAnchors]:
+        """`cell_anchors` on the host. They are read again only if they were replaced or changed."""
+        stamps, cells = getattr(self, "_cells", ([], []))
+        if len(stamps) != len(self.cell_anchors) or not all(map(_is_unchanged, self.cell_anchors, stamps)):
+            cells = [tuple(map(tuple, level.tolist())) for level in self.cell_anchors]
+            for index, (stored, *shapes) in enumerate(zip(self.cell_anchors, self.sizes, self.aspect_ratios)):
+                exact = ops.cell_anchors(*shapes)
+                if torch.equal(torch.tensor(exact).to(stored), stored):  # a call under autocast may have rounded them
+                    cells[index] = exact
+            self._cells = [_Stamp(level, _version(level)) for level in self.cell_anchors], cells
+        return cells
+
+    def shared(self, images: ImageList, features: Sequence[Tensor]) -> Tensor:
+        """The [A, 4] anchors that all images have."""
+        shapes = [level.shape[2:] for level in features]
+        steps = torchvision_steps(shapes, images.tensors.shape[2:])
+        anchors = ops.anchor_grid(self.cells(), shapes, steps, features[0].device)
+        return anchors.double() if features[0].dtype == torch.float64 else anchors
+
+    def forward(self, image_list: ImageList, feature_maps: list[Tensor]) -> list[Tensor]:
+        if self.why_left_alone():
+            return super().forward(image_list, feature_maps)
+        return list(self.shared(image_list, feature_maps).repeat(len(image_list.image_sizes), 1, 1).unbind())
+
+    def unswap(self) -> None:
+        self.__dict__.pop("_cells", None)
+        super().unswap()

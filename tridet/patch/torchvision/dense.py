@@ -1,0 +1,99 @@
+"""FCOS and RetinaNet. Their heads' outputs stay where the convolutions put them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torchvision.models.detection import _utils, fcos, retinanet
+from torchvision.models.detection.image_list import ImageList
+
+from tridet import ops
+from tridet.core.structures import Detections
+from tridet.detection import stock
+from tridet.detection.dense import fcos_detections, retinanet_detections
+from tridet.fusion.heads import fcos_outputs, retinanet_outputs
+from tridet.fusion.swap import Swapped
+from tridet.patch.torchvision.anchors import FastAnchorGenerator
+from tridet.patch.torchvision.inputs import Inputs, prepare, run_backbone
+from tridet.patch.torchvision.parts import find_custom_part, stands_aside
+from tridet.patch.torchvision.transform import Dicts
+
+_FCOS_PARTS = {
+    "anchor_generator": FastAnchorGenerator,
+    "box_coder": _utils.BoxLinearCoder,
+    "head": fcos.FCOSHead,
+    "head.box_coder": _utils.BoxLinearCoder,
+    "head.classification_head": fcos.FCOSClassificationHead,
+    "head.regression_head": fcos.FCOSRegressionHead,
+}
+_RETINANET_PARTS = {
+    "anchor_generator": FastAnchorGenerator,
+    "box_coder": _utils.BoxCoder,
+    "proposal_matcher": _utils.Matcher,
+    "head": retinanet.RetinaNetHead,
+    "head.classification_head": retinanet.RetinaNetClassificationHead,
+    "head.regression_head": retinanet.RetinaNetRegressionHead,
+    "head.regression_head.box_coder": _utils.BoxCoder,
+}
+
+
+def _forward(model: Any, images: Sequence[Tensor], targets: Dicts | None) -> dict[str, Tensor] | Dicts:
+    batch, inputs = prepare(model, images, targets, labels=range(model.head.classification_head.num_classes))
+    if model.training:
+        inputs.read()
+    result = model.run(batch, list(run_backbone(model.backbone, batch).values()), inputs)
+    if model.training:
+        return result
+    return model.transform.postprocess(result.to_list(), batch.image_sizes, [image.shape[-2:] for image in images])
+
+
+class FastFCOS(Swapped, fcos.FCOS):
+    def why_left_alone(self) -> str | None:
+        reason = find_custom_part(self, _FCOS_PARTS)
+        if reason or (reason := self.anchor_generator.why_left_alone()):
+            return reason
+        if not (self.box_coder.normalize_by_size and self.head.box_coder.normalize_by_size):
+            return "its distances are not in strides"
+        square = all(cell == ((-cell[0][2],) * 2 + (cell[0][2],) * 2,) for cell in self.anchor_generator.cells())
+        return None if square else "its anchors are not one square per location"
+
+    def forward(self, images: list[Tensor], targets: Dicts | None = None) -> dict[str, Tensor] | Dicts:
+        return super().forward(images, targets) if stands_aside(self) else _forward(self, images, targets)
+
+    def run(self, batch: ImageList, features: list[Tensor], inputs: Inputs) -> dict[str, Tensor] | Detections:
+        heads = fcos_outputs(self.head, features, rectify=True)
+        strides = [int(2 * cell[0][2]) for cell in self.anchor_generator.cells()]
+        config, padded_size = stock.fcos_config(self, strides), batch.tensors.shape[2:]
+        if self.training:
+            return ops.fcos_loss(*heads, inputs.padded, strides, config, padded_size=padded_size, in_strides=True)
+        return fcos_detections(*heads, inputs.sizes, strides, config, padded_size=padded_size, in_strides=True)
+
+
+class FastRetinaNet(Swapped, retinanet.RetinaNet):
+    def why_left_alone(self) -> str | None:
+        reason = find_custom_part(self, _RETINANET_PARTS)
+        return reason or self.anchor_generator.why_left_alone()
+
+    def forward(self, images: list[Tensor], targets: Dicts | None = None) -> dict[str, Tensor] | Dicts:
+        return super().forward(images, targets) if stands_aside(self) else _forward(self, images, targets)
+
+    def run(self, batch: ImageList, features: list[Tensor], inputs: Inputs) -> dict[str, Tensor] | Detections:
+        regressor = self.head.regression_head
+        matcher = self.proposal_matcher
+        logits, deltas = retinanet_outputs(self.head, features)
+        anchors = self.anchor_generator.shared(batch, features)
+        if self.training:
+            thresholds = matcher.high_threshold, matcher.low_threshold, matcher.allow_low_quality_matches
+            matches = ops.match_boxes(anchors, inputs.padded, *thresholds)
+            coding = regressor._loss_type, regressor.box_coder.weights
+            return ops.retinanet_loss(logits, deltas, anchors, matches, inputs.padded, *coding)
+        return retinanet_detections(
+            *(logits, deltas, anchors, inputs.sizes),
+            score_threshold=self.score_thresh,
+            candidates_per_level=self.topk_candidates,
+            nms_threshold=self.nms_thresh,
+            max_detections=self.detections_per_img,
+            weights=self.box_coder.weights,
+        )

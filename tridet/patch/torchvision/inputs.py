@@ -1,0 +1,122 @@
+"""What every accelerated detector does first: transform, pad and check its inputs, and run its backbone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision.models.detection.image_list import ImageList
+
+from tridet.core.structures import Targets, upload
+from tridet.fusion import compute_dtype
+from tridet.fusion.backbone import takes_channels_last
+from tridet.fusion.swap import holds_foreign
+from tridet.ops.layers.pad_targets import ANY_LABEL, pad_targets
+from tridet.patch.torchvision.parts import is_ready
+from tridet.patch.torchvision.transform import Dicts, FastTransform, Sizes
+
+
+def _tidied(target: dict[str, Tensor]) -> dict[str, Tensor]:
+    """torchvision never reads labels beyond the boxes, and scripts often give a background image one."""
+    labels, count = target.get("labels"), target["boxes"].shape[0]
+    return (
+        {**target, "labels": labels.flatten()[:count]}
+        if isinstance(labels, Tensor) and labels.shape != (count,)
+        else target
+    )
+
+
+class Inputs:
+    """The transformed images' sizes, and their targets in torchvision's form and padded.
+
+    The targets' values are checked on the device. The first `read` fetches the verdict, so a step needs one sync.
+
+    Args:
+        original_shapes: Of the images that the targets belong to, if those were not transformed with them.
+        labels: The labels that are allowed. Without this, nothing is checked.
+    """
+
+    def __init__(
+        self,
+        image_shapes: Sizes,
+        targets: Dicts | None,
+        device: torch.device,
+        original_shapes: Sizes | None = None,
+        labels: range | None = None,
+    ) -> None:
+        self.image_shapes = image_shapes
+        self.extent = [tuple(map(max, zip(*image_shapes)))]  # all that pooling needs of them, for a compiler to guard
+        self.targets = targets
+        self._labels = labels
+        self._padded = None
+        if targets is None:
+            self.sizes = upload(image_shapes, torch.int64, device)
+        else:
+            tidied = list(map(_tidied, targets))
+            self._padded = pad_targets(
+                tidied, original_shapes or image_shapes, image_shapes, device, labels or ANY_LABEL
+            )
+            self.sizes = self._padded.image_sizes
+
+    @property
+    def padded(self) -> Targets:
+        if self._padded is None:
+            raise ValueError("targets should not be None")
+        return Targets(self._padded.boxes, self._padded.labels, self._padded.counts)
+
+    def read(self, *counts: Tensor) -> list[list[int]]:
+        """[B] tensors as lists. Raises if a box has no area, or a label is not allowed."""
+        if self._padded is None or self._labels is None:
+            return torch.stack(counts).tolist()
+        faults = self._padded.faults
+        *values, verdicts = torch.stack([*counts, faults]).tolist() if counts else [faults.tolist()]
+        for image, verdict in enumerate(verdicts):
+            if verdict and self.targets:
+                row = verdict - 1
+                box = self._padded.boxes[image, row].tolist()
+                if not (box[2] > box[0] and box[3] > box[1]):  # torchvision's own error, which scripts may catch
+                    raise AssertionError(
+                        "All bounding boxes should have positive height and width. "
+                        f"Found invalid box {box} for target at index {image}."
+                    )
+                label = int(self.targets[image]["labels"].flatten()[row])
+                raise ValueError(
+                    f"the target at index {image} has label {label}, and the model {self._labels.stop} classes"
+                )
+        self._labels = None
+        return values
+
+
+# Traced, each image's resizing would reach the backbone as a formula in its size, which takes minutes to compile.
+@torch.compiler.disable
+def prepare(model: Any, images: Sequence[Tensor], targets: Dicts | None, labels: range) -> tuple[ImageList, Inputs]:
+    if model.training:
+        torch._assert(targets is not None, "targets should not be none when in training mode")
+        for target in targets or ():
+            boxes = target["boxes"]
+            if not isinstance(boxes, Tensor):  # torchvision's own errors
+                raise AssertionError(f"Expected target boxes to be of type Tensor, got {type(boxes)}.")
+            if boxes.dim() != 2 or boxes.shape[1] != 4:
+                raise AssertionError(f"Expected target boxes to be a tensor of shape [N, 4], got {boxes.shape}.")
+    transform = model.transform
+    original_shapes = None
+    if not is_ready(transform, FastTransform) or not len(images) or not takes_channels_last(model.backbone):
+        batch, targets = transform(images, targets)
+    elif not any("masks" in own or "keypoints" in own for own in targets or ()):
+        batch, _ = transform(images, dtype=compute_dtype(images[0]))
+        original_shapes = [image.shape[-2:] for image in images]  # the boxes are rescaled as they are padded
+    else:
+        batch, targets = transform(images, targets, dtype=compute_dtype(images[0]))
+    targets = targets if model.training else None
+    return batch, Inputs(batch.image_sizes, targets, batch.tensors.device, original_shapes, labels)
+
+
+def run_backbone(backbone: nn.Module, batch: ImageList, *consumers: nn.Module) -> dict[str, Tensor]:
+    """The maps by name. They are NCHW if one of the `consumers` is someone else's."""
+    features = backbone(batch.tensors)
+    features = {"0": features} if isinstance(features, Tensor) else features
+    if any(map(holds_foreign, consumers)):
+        return type(features)((name, level.contiguous()) for name, level in features.items())
+    return features

@@ -1,0 +1,59 @@
+"""`RegionProposalNetwork`."""
+
+from __future__ import annotations
+
+from torch import Tensor
+from torchvision.models.detection import _utils
+from torchvision.models.detection.image_list import ImageList
+from torchvision.models.detection.rpn import RegionProposalNetwork
+
+from tridet.core.structures import Proposals
+from tridet.detection import stock
+from tridet.detection.rpn import rpn_losses, rpn_proposals
+from tridet.fusion.replaced import is_stock
+from tridet.fusion.rpn_head import RPNOutputs
+from tridet.fusion.swap import Swapped
+from tridet.patch.torchvision.anchors import FastAnchorGenerator
+from tridet.patch.torchvision.inputs import Inputs
+from tridet.patch.torchvision.parts import find_custom_part, stands_aside
+from tridet.patch.torchvision.transform import Dicts
+
+SAMPLING_PARTS = {
+    "box_coder": _utils.BoxCoder,
+    "proposal_matcher": _utils.Matcher,
+    "fg_bg_sampler": _utils.BalancedPositiveNegativeSampler,
+}
+
+
+def unpadded(boxes: Tensor, counts: list[int]) -> list[Tensor]:
+    return [own[:count] for own, count in zip(boxes, counts)]
+
+
+class FastRegionProposalNetwork(Swapped, RegionProposalNetwork):
+    def why_left_alone(self) -> str | None:
+        reason = find_custom_part(self, {**SAMPLING_PARTS, "anchor_generator": FastAnchorGenerator})
+        if not is_stock("box_iou", self.box_similarity):
+            return "its box_similarity is custom"
+        return reason or self.anchor_generator.why_left_alone()
+
+    def forward(
+        self, images: ImageList, features: dict[str, Tensor], targets: Dicts | None = None
+    ) -> tuple[list[Tensor], dict[str, Tensor]]:
+        if stands_aside(self):
+            return super().forward(images, features, targets)
+        objects = None  # the RPN needs no labels, so its targets may have none
+        if self.training and targets is not None:
+            objects = [{"boxes": t["boxes"], "labels": t["boxes"].new_zeros(len(t["boxes"])).long()} for t in targets]
+        proposals, losses = self.run(images, features, Inputs(images.image_sizes, objects, images.tensors.device))
+        return unpadded(proposals.boxes, proposals.counts.tolist()), losses
+
+    def run(
+        self, images: ImageList, features: dict[str, Tensor], inputs: Inputs
+    ) -> tuple[Proposals, dict[str, Tensor]]:
+        """`forward`, with padded proposals."""
+        levels, config, losses = list(features.values()), stock.rpn_config(self), {}
+        outputs, anchors = RPNOutputs(self.head, levels, config.samples), self.anchor_generator.shared(images, levels)
+        if self.training:
+            per_cell = len(self.anchor_generator.cells()[0])
+            losses = rpn_losses(outputs.at, anchors, per_cell, inputs.padded, inputs.sizes, config)
+        return rpn_proposals(*outputs.everywhere(), anchors, inputs.sizes, config, self.training), losses

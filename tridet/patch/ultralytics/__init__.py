@@ -1,0 +1,1 @@
+"""The accelerated parts of Ultralytics' models."""

@@ -1,0 +1,108 @@
+"""Ultralytics' rules change between releases, so a criterion is compared with tridet's loss before it is replaced."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten
+
+from tridet.patch.ultralytics.loss import Losses, Rule, candidate_rules, fused_loss
+
+_TOLERANCE = 1e-3
+_GAINS = SimpleNamespace(box=7.0, cls=0.6, dfl=1.3)  # the user's own could be zero, and hide a difference
+_IMAGES = 3
+_SIZE = (12, 16)  # in cells of the finest level, before rounding up to those of the coarsest
+# The image, then centre and size in those cells. The second image is empty. No edge lies on a location, where rounding
+# would decide what is inside.
+_BOXES = (
+    (0, 6.1, 5.2, 7.3, 6.3),  # three that compete for locations
+    (0, 7.2, 5.9, 6.1, 7.7),
+    (0, 6.6, 6.3, 5.3, 4.9),
+    (2, 2.55, 2.45, 1.8, 1.7),  # under the second stride
+    (2, 7.1, 2.9, 0.9, 0.95),  # under the first
+    (2, 12.2, 3.1, 1.3, 4.4),
+    (2, 8.3, 9.1, 14.5, 4.3),
+)
+
+
+class Declined(Exception):
+    """tridet must not stand in for a criterion. The message says why."""
+
+
+def agreeing_rule(criterion: Any) -> Rule:
+    """The rule under which tridet gives this criterion's losses and gradients on a made-up batch."""
+    trial = copy.copy(criterion)  # which has no hook
+    _check_kind(trial)
+    trial.hyp = _GAINS
+    with torch.inference_mode(False), torch.enable_grad():
+        try:
+            rules = candidate_rules(trial)
+            preds, batch = _made_up_batch(trial, rules[0].strides)
+            expected = _results(trial.loss, preds, batch)
+        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            raise Declined(f"it does not work as those of Ultralytics 8.4 do ({error!r})") from error
+        for rule in rules:  # outside the `try`, since a kernel that fails is never hidden
+            if _agree(_results(functools.partial(fused_loss, trial, rule), preds, batch), expected):
+                return rule
+    raise Declined("its losses or their gradients differ from tridet's on a made-up batch")
+
+
+def _check_kind(criterion: Any) -> None:
+    """A subclass could differ in ways that one batch does not show, such as by a schedule."""
+    if type(criterion).__name__ != "v8DetectionLoss":
+        raise Declined(f"it is a {type(criterion).__name__}, not the plain detection loss")
+    if replaced := [name for name in vars(criterion) if callable(getattr(type(criterion), name, None))]:
+        raise Declined(f"its {replaced[0]} was replaced")
+    assigner = type(getattr(criterion, "assigner", None)).__name__
+    if assigner != "TaskAlignedAssigner":
+        raise Declined(f"its assigner is a {assigner}")
+    if getattr(criterion, "class_weights", None) is not None:
+        raise Declined("it has class weights")
+
+
+def _made_up_batch(criterion: Any, strides: Sequence[int]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Predicted boxes are a few strides wide, so that they overlap even the small objects. No global seed moves."""
+    device = criterion.device
+    generator = torch.Generator().manual_seed(0)
+    height, width = (-(-cells * strides[0] // strides[-1]) * strides[-1] for cells in _SIZE)
+    maps = [torch.zeros(_IMAGES, 1, height // stride, width // stride, device=device) for stride in strides]
+    locations = sum(level[0].numel() for level in maps)
+    scores = torch.randn(_IMAGES, criterion.nc, locations, generator=generator) - 2
+    noise = torch.rand(_IMAGES, 4, criterion.reg_max, locations, generator=generator)
+    sides = 0.5 + 2 * noise if criterion.reg_max == 1 else 2 * noise - 0.5 * torch.arange(criterion.reg_max)[:, None]
+    preds = {
+        "scores": scores.to(device).requires_grad_(),
+        "boxes": sides.flatten(1, 2).to(device).requires_grad_(),
+        "feats": maps,
+    }
+    rows = torch.tensor(_BOXES)
+    batch = {
+        "batch_idx": rows[:, 0],
+        "cls": (torch.arange(len(rows))[:, None] % criterion.nc).float(),
+        "bboxes": rows[:, 1:] * strides[0] / torch.tensor([width, height, width, height]),
+    }
+    return preds, {name: value.to(device) for name, value in batch.items()}
+
+
+def _results(loss: Callable[[Any, Any], Losses], preds: dict[str, Any], batch: dict[str, Tensor]) -> tuple[Any, ...]:
+    with torch.autocast(preds["scores"].device.type, enabled=False):
+        losses, logged = loss(preds, batch)
+        return losses, logged, torch.autograd.grad(losses.sum(), (preds["scores"], preds["boxes"]))
+
+
+def _agree(ours: tuple[Any, ...], theirs: tuple[Any, ...]) -> bool:
+    found, found_form = tree_flatten(ours)
+    expected, expected_form = tree_flatten(theirs)
+    return found_form == expected_form and all(map(_close, found, expected))
+
+
+def _close(found: Tensor, expected: Tensor) -> bool:
+    """An element near zero may be a sum that cancelled, so it gets the slack of an average one."""
+    slack = _TOLERANCE * expected.detach().abs().mean().item()
+    return found.shape == expected.shape and torch.allclose(found, expected.to(found), rtol=_TOLERANCE, atol=slack)

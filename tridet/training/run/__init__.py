@@ -1,0 +1,1 @@
+"""A training run's folder, data, starting model and checkpoints."""

@@ -1,0 +1,182 @@
+"""A run's folder: its checkpoint, settings, log and pictures."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from tridet.data.errors import StrPath
+from tridet.evaluation import Scores, plot_by_score, plot_confusion_matrix, plot_precision_recall
+from tridet.models.weights.checkpoint import FILE_NAME, Checkpoint, CheckpointError
+from tridet.runtime.files import replacing
+from tridet.training.config import TrainConfig
+from tridet.training.run.curves import plot_curves
+
+PENDING = "pending-overwrite"
+_SCORE_PLOTS: dict[str, Callable[[Scores, Path], object]] = {
+    "precision_recall.png": plot_precision_recall,
+    "by_score.png": plot_by_score,
+    "confusion_matrix.png": plot_confusion_matrix,
+}
+_LOG_START = re.compile(rb'\{"step": \d+, "epoch": |\Z')
+
+
+class RunFolder:
+    """A run that overwrites a model works in the folder `PENDING` beside it, and takes its place when it ends.
+
+    Only the first rank calls these methods.
+    """
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = Path(path).expanduser()
+        self.checkpoint = self.path / FILE_NAME
+        self.settings = self.path / "run.json"
+        self.log = self.path / "log.jsonl"
+        self.curves = self.path / "curves.png"
+        self._pictures = self.curves, *(self.path / name for name in _SCORE_PLOTS)
+        self._beside = self.settings, self.log, *self._pictures
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs out, until the block or the process ends. A run that writes nothing leaves no folder."""
+        if self.path.exists() and not self.path.is_dir():
+            raise NotADirectoryError(f"out must be a folder, and {self.path} is a file")
+        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / ".tridet-lock")
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise FileExistsError(f"another process is training in {self.path}") from None
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                Path(lock.lock_file).unlink()  # while it is held, or it could be the next run's
+            lock.release()
+            with contextlib.suppress(OSError):
+                for folder in created:
+                    folder.rmdir()
+
+    def holds_run(self) -> bool:
+        return self.checkpoint.exists() or self.settings.exists() or (self.path.is_dir() and self._pending.holds_run())
+
+    def workplace(self, resume: bool, overwrite: bool) -> RunFolder:
+        """This folder, or the pending one in it. Raises if a run or a user's file would be lost. Changes nothing."""
+        if resume and overwrite:
+            raise ValueError("choose resume or overwrite, not both")
+        if foreign := self._foreign_files():
+            raise FileExistsError(f"{foreign[0]} is not from a tridet run, so it stays: choose another --out")
+        if self.holds_run() and not (resume or overwrite):
+            raise FileExistsError(
+                f"{self.path} already holds a run: "
+                "continue it with --resume, replace it with --overwrite, or choose another --out"
+            )
+        if self._pending.holds_run() or (overwrite and self.checkpoint.exists()):
+            return self._pending.workplace(resume, overwrite)
+        return self
+
+    def saved(self) -> Checkpoint | None:
+        """The checkpoint to resume from, if there is one yet."""
+        if not self.checkpoint.exists():
+            return None
+        saved = Checkpoint.read(self.checkpoint, with_state=True)
+        if saved.run is None:
+            raise ValueError(f"{self.checkpoint} was not written by a training run: fine-tune it with --init")
+        return saved
+
+    def recorded_settings(self) -> dict[str, Any] | None:
+        """Those that the run here was started with, if `run.json` is tridet's."""
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            content = json.loads(self.settings.read_bytes())
+            if isinstance(content, dict) and content.keys() >= {"recipe", "model_options", "checkpoint_every"}:
+                return content
+        return None
+
+    def begin(self, config: TrainConfig, step: int, scored: bool) -> None:
+        """Record the settings, and drop what an earlier process did after `step`.
+
+        That step's scores go too, unless the checkpoint has taken them into account, and so is `scored`.
+        """
+        with replacing(self.settings) as partial:
+            partial.write_text(json.dumps(config.to_dict(), indent=2) + "\n", encoding="utf-8")
+        if step == 0:
+            for picture in self._pictures:
+                picture.unlink(missing_ok=True)
+        with self.log.open("ab") as log:
+            length = 0
+            for raw, line in self._lines():
+                if line["step"] > step or (line["step"] == step and "loss" not in line and not scored):
+                    break
+                length += len(raw)
+            log.truncate(length)
+
+    def append(self, line: dict[str, Any]) -> None:
+        with self.log.open("a", encoding="utf-8") as log:
+            print(json.dumps(line), file=log)
+
+    def draw(self, scores: Scores | None = None) -> None:
+        if importlib.util.find_spec("matplotlib") is None:
+            return
+        with replacing(self.curves) as partial:
+            plot_curves([line for _, line in self._lines()], partial)
+        if scores is not None:
+            for name, plot in _SCORE_PLOTS.items():
+                with replacing(self.path / name) as partial:
+                    plot(scores, partial)
+
+    def adopt_pending(self) -> None:
+        """Put the pending run in this one's place. If the process dies midway, resuming finishes the move."""
+        pending = self._pending
+        if not pending.holds_run():
+            return
+        pending.adopt_pending()
+        for old, new in zip(self._beside, pending._beside):
+            if new.exists():
+                with replacing(old) as partial:
+                    shutil.copyfile(new, partial)
+            else:
+                old.unlink(missing_ok=True)
+        for new in pending._beside:
+            new.unlink(missing_ok=True)
+        pending.checkpoint.replace(self.checkpoint)
+        with contextlib.suppress(OSError):
+            pending.path.rmdir()
+
+    @property
+    def _pending(self) -> RunFolder:
+        return RunFolder(self.path / PENDING)
+
+    def _foreign_files(self) -> list[Path]:
+        """Files that have the name of a run's file, and that no run wrote."""
+        recorded = self.recorded_settings() is not None
+        try:
+            has_run = recorded or (self.checkpoint.exists() and Checkpoint.read(self.checkpoint).run is not None)
+        except CheckpointError:
+            return [self.checkpoint]
+        foreign = [file for file in self._beside if file.exists() and not has_run]
+        if self.settings.exists() and not recorded:
+            foreign.append(self.settings)
+        if self.log.exists():
+            with self.log.open("rb") as log:
+                foreign += [] if _LOG_START.match(log.read(64)) else [self.log]
+        return foreign
+
+    def _lines(self) -> list[tuple[bytes, dict[str, Any]]]:
+        """The log, up to a line that a crash cut short."""
+        lines = []
+        with self.log.open("rb") as file, contextlib.suppress(ValueError):
+            for raw in file:
+                line = json.loads(raw)
+                if not (raw.endswith(b"\n") and isinstance(line, dict) and "step" in line):
+                    break
+                lines.append((raw, line))
+        return lines
