@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from tridet.core.fcos_config import FCOSConfig
 from tridet.detection.roi_head import RoIConfig
@@ -51,8 +51,12 @@ class ModelConfig:
     size_multiple: int = field(default=32, metadata=POSITIVE)  # the input is padded to a multiple of this
     image_mean: tuple[float, float, float] = IMAGENET_MEAN
     image_std: tuple[float, float, float] = field(default=IMAGENET_STD, metadata=POSITIVE)
+    # The values of a 16-bit image that become 0 and 255; or, by name, a rule that finds them in each image.
+    pixel_range: tuple[int, int] | Literal["bit_depth", "stretch"] = "bit_depth"
 
     def __post_init__(self) -> None:
+        if not isinstance(self.pixel_range, str) and self.pixel_range[0] >= self.pixel_range[1]:
+            raise ValueError(f"pixel_range must be a darker value and then a brighter one, got {self.pixel_range}")
         if not isinstance(self.num_classes, int) or self.num_classes < 1:
             raise ValueError(f"num_classes must be a whole number from 1 up, got {self.num_classes!r}")
         if not self.body.takes_norm_eps and self.norm_eps != ModelConfig.norm_eps:
@@ -201,6 +205,7 @@ def sets_fcos_rule(options: Mapping[str, Any]) -> bool:
 
 def config_from_dict(values: Mapping[str, Any]) -> ModelConfig:
     """Undo `to_dict`. A field that is absent takes its class's default, never that of the named variant."""
+    values = {"pixel_range": "stretch", **values}  # as models were trained before configs had this field
     if values.get("dense"):
         values = {**values, "dense": DenseHeadConfig.from_dict(values["dense"])}
     for family in FAMILIES:
