@@ -9,6 +9,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.fx import Proxy
 
+from tridet.runtime.torch_internals import in_jit_trace
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -24,7 +26,7 @@ def drop_in(original: Callable[..., Any]) -> Callable[[Function], Function]:
             if not torch.compiler.is_compiling():
                 for value in (*arguments, *keywords.values()) if keywords else arguments[:2]:
                     if isinstance(value, torch.Tensor):
-                        if value.is_quantized or torch._C._get_tracing_state():
+                        if value.is_quantized or in_jit_trace():
                             return original(*arguments, **keywords)
                     elif isinstance(value, Proxy):
                         return value.tracer.create_proxy("call_function", call, arguments, keywords)

@@ -6,29 +6,25 @@ import contextlib
 import functools
 import importlib
 import inspect
-import operator
 from collections import namedtuple
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from tridet.ops.tracing import TracedFunction, tensors_in
+from tridet.ops.tracing import TracedFunction
 from tridet.runtime.backend import backend_for
-from tridet.runtime.torch_internals import is_exporting
-
-# Positive while a dispatch mode is active: fake tensors, a tracer, a counter or selective checkpointing.
-dispatch_modes = torch._C._len_torch_dispatch_stack
-_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # None if there are none
-_BOOKKEEPING = functools.reduce(
-    operator.or_,
-    [
-        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
-        for key in ("AutocastCPU", "AutocastCUDA", "AutogradFunctionality", "ADInplaceOrView")
-    ],
+from tridet.runtime.nested import tensors_in
+from tridet.runtime.torch_internals import (
+    direct_apply,
+    has_saved_tensor_hooks,
+    in_dispatch_mode,
+    in_jit_trace,
+    in_tracing_mode,
+    is_exporting,
+    is_transformed,
+    skip_bookkeeping,
 )
 
 
@@ -80,8 +76,7 @@ class Op:
         if self.inputs[: self.differentiable] != list(differentiable):
             raise ValueError(f"{differentiable} must be the first inputs of {self.name}, which takes {self.inputs}")
         self._gradients: Any = namedtuple("Gradients", differentiable)  # type: ignore[misc]
-        # `Function.apply` adds several microseconds for `torch.func`, which never gets this far.
-        self._apply = super(torch.autograd.Function, type(self.name, (_Node,), {})).apply  # type: ignore[misc]
+        self._apply = direct_apply(type(self.name, (_Node,), {}))
         self._traced_cpu: TracedFunction | None = None
         if results is not None:
             self._register(results, reads_values)
@@ -98,12 +93,12 @@ class Op:
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         first = inputs[0] if isinstance(inputs[0], Tensor) else inputs[0][0]
         backend, compiling = backend_for(first), torch.compiler.is_compiling()
-        if not compiling and torch._C._get_tracing_state():
+        if not compiling and in_jit_trace():
             raise RuntimeError(
                 f"torch.jit.trace cannot follow tridet's {self.name}. Call tridet.restore(model) first, "
                 "or use torch.export"
             )
-        if self.results is None and (compiling or (dispatch_modes() and _is_tracing())):
+        if self.results is None and (compiling or in_tracing_mode()):
             backend = "reference"
         if backend == "triton" and not _has_float64(inputs) and not is_transformed():
             return self._traced(*inputs, **options) if compiling else self._differentiate(*inputs, **options)
@@ -129,14 +124,14 @@ class Op:
         if self.results is None:
             with _plain_dispatch():
                 return self._launcher(*inputs, **options)
-        return (self._traced_forward if dispatch_modes() else self._launch)(*inputs, **options)
+        return (self._traced_forward if in_dispatch_mode() else self._launch)(*inputs, **options)
 
     def backward(self, layouts: Sequence[Any], upstream: Any, saved: Sequence[Any], options: dict[str, Any]) -> Any:
         """The backward kernels alone. `layouts` describes the gradients to allocate: see `_layout_if_wanted`."""
         if self.results is None:
             with _plain_dispatch():
                 return self._backward_launcher(upstream, *saved, **options)
-        launch = self._traced_backward if dispatch_modes() else self._launch_backward
+        launch = self._traced_backward if in_dispatch_mode() else self._launch_backward
         return launch(layouts, upstream, *saved, **options)
 
     @functools.cached_property
@@ -180,7 +175,7 @@ class _Node(torch.autograd.Function):
             saved = [named[name] if name in named else getattr(results, name) for name in op.saved]
         tensors, lengths = _flatten(saved)
         ctx.save_for_backward(*tensors)
-        ctx.placements = list(map(_placement, tensors)) if _saved_tensor_hooks(False) else None
+        ctx.placements = list(map(_placement, tensors)) if has_saved_tensor_hooks() else None
         layouts = None
         if op.results is None:
             options = {**options, "trace": results.trace}
@@ -256,22 +251,12 @@ def _placed(tensor: Any, placement: Any) -> Any:
     return tensor.new_empty_strided(tensor.shape, placement[0]).copy_(tensor)
 
 
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work. Both need plain PyTorch ops."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def _plain_dispatch() -> Any:
     """A launcher's calls to PyTorch need neither autocast nor autograd, which cost microseconds each.
 
     A dispatch mode would then see `conv2d` where it expects `convolution`, so under one they stay.
     """
-    return contextlib.nullcontext() if dispatch_modes() else torch._C._ExcludeDispatchKeyGuard(_BOOKKEEPING)
-
-
-def _is_tracing() -> bool:
-    """Whether a dispatch mode makes fake tensors or records a graph, and does not just watch."""
-    return any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
+    return contextlib.nullcontext() if in_dispatch_mode() else skip_bookkeeping()
 
 
 def _has_float64(inputs: Sequence[Any]) -> bool:

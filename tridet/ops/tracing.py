@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from tridet.ops.layout import with_strides
+from tridet.runtime.nested import map_tensors, tensors_in
 
 _library = torch.library.Library("tridet", "FRAGMENT")
 _SCHEMA = "(str nesting, Tensor[] tensors, SymInt[] ints, float[] floats) -> Tensor[]"
@@ -45,22 +46,8 @@ class TracedFunction:
         flat: dict[str, list[Any]] = {"tensor": [], "int": [], "float": []}
         nesting = _pack((arguments, list(options.items())), flat)
         results = self.op(nesting, flat["tensor"], flat["int"], flat["float"])
-        return _refill(self.allocate(*arguments, **options), iter(results))
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """The tensors in nested tuples and lists, in order."""
-    if isinstance(value, (tuple, list)):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [] if value is None else [value]
-
-
-def _refill(template: Any, tensors: Iterator[Tensor]) -> Any:
-    """Undo `tensors_in`."""
-    if not isinstance(template, (tuple, list)):
-        return None if template is None else next(tensors)
-    items = [_refill(item, tensors) for item in template]
-    return type(template)(*items) if hasattr(template, "_fields") else type(template)(items)
+        remaining = iter(results)
+        return map_tensors(lambda _: next(remaining), self.allocate(*arguments, **options))
 
 
 def _pack(value: Any, flat: dict[str, list[Any]]) -> str:
