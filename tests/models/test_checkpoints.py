@@ -11,7 +11,7 @@ from tests.support import toy
 from tridet.data import make_shapes
 from tridet.models import CheckpointError
 from tridet.models.weights.checkpoint import Checkpoint
-from tridet.training import train_unchecked
+from tridet.training import train
 
 # What release 0.1.0 wrote, less the tensors' values. Never regenerate it.
 VERSION_1 = json.loads(Path(__file__).with_name("checkpoint_version_1.json").read_bytes())
@@ -57,7 +57,7 @@ def test_a_run_of_format_version_1_still_resumes(name, tmp_path):
     write_version_1(name, tmp_path / "model.safetensors")
     data = make_shapes(tmp_path / "shapes", train=8, val=0, size=(48, 64))
     as_first_given = {key: header["run"]["settings"][key] for key in ("recipe", "model", "model_options")}
-    result = train_unchecked({"out": tmp_path, "data": str(data), **as_first_given}, resume=True)
+    result = train(**{"out": tmp_path, "data": str(data), **as_first_given}, resume=True)
     assert (header["run"]["step"], result.step) == (2, 4)
     assert result.model.config == tridet.models.config_from_dict(header["config"])
     assert Checkpoint.read(tmp_path).run["train"] == header["run"]["train"]
@@ -68,7 +68,7 @@ def test_a_run_of_format_version_1_does_not_resume_on_changed_labels(tmp_path, m
     write_version_1(next(name for name in VERSION_1 if name.startswith("paused")), tmp_path / "model.safetensors")
     make_shapes("shapes", train=8, val=0, size=(48, 64), seed=1)
     with pytest.raises(ValueError, match="cannot resume on other data"):
-        train_unchecked({"out": tmp_path}, resume=True)
+        train(**{"out": tmp_path}, resume=True)
 
 
 @pytest.mark.parametrize("threshold", [35, -0.1, float("nan"), "0.5"])

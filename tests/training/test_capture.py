@@ -11,7 +11,7 @@ from tridet import Batch
 from tridet.diagnostics.agreement import assert_agree
 from tridet.models import InferenceStep
 from tridet.runtime.graphs import EAGER_CALLS, CudaGraphs, collector_paused
-from tridet.training import TrainConfig, TrainStep, make_optimizer, set_learning_rate, train_unchecked
+from tridet.training import TrainConfig, TrainStep, make_optimizer, set_learning_rate, train
 
 OPTIONS = {
     "fcos_tiny": {"fcos": {"score_threshold": 0.0}},
@@ -112,9 +112,9 @@ def replays(monkeypatch):
 )
 def test_a_run_is_captured_by_default_and_learns_the_same_weights(name, options, settings, replays):
     settings |= toy.settings(name) | options
-    eager = train_unchecked(settings | {"capture": False}).model
+    eager = train(**settings | {"capture": False}).model
     assert not replays
-    captured = train_unchecked(settings, overwrite=True).model
+    captured = train(**settings, overwrite=True).model
     assert replays
     # A captured step has its learning rate in float32, and an eager one in float64.
     torch.testing.assert_close(captured.state_dict(), eager.state_dict(), rtol=1e-4, atol=1e-4)
@@ -128,7 +128,7 @@ def test_a_run_is_captured_by_default_and_learns_the_same_weights(name, options,
 def test_by_default_graphs_leave_room_for_the_largest_shape(free, options, captured, settings, replays, monkeypatch):
     """`free` is in units of the memory that the process holds."""
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free * torch.cuda.memory_reserved(), None))
-    train_unchecked(settings | {"max_size": 352} | options)
+    train(**settings | {"max_size": 352} | options)
     assert bool(replays) == captured
 
 

@@ -6,8 +6,7 @@ import tridet
 from tests.support import toy
 from tests.support.datasets import coco_of, each, voc, write
 from tridet.core.fcos_config import FCOSConfig
-from tridet.training import TrainConfig, configure
-from tridet.training import train_unchecked as train
+from tridet.training import TrainConfig, configure, train
 from tridet.training.recipes import from_recipe
 from tridet.training.run.first_model import requested_config
 
@@ -18,7 +17,7 @@ def test_the_cap_follows_the_training_data(name, settings, tmp_path, capsys):
     data = write(tmp_path / "data", each("12", "{}.jpg") | {"labels.json": coco_of([grid, grid])})
     options = toy.OPTIONS[name] | ({"fcos": {"score_threshold": 0.0}} if name == "fcos_tiny" else {"rpn": {}})
     settings |= {"data": str(data), "model": name, "model_options": options, "min_size": 160, "max_size": 320}
-    model = train(settings | {"steps": 1}).model
+    model = train(**settings | {"steps": 1}).model
     assert "up to 400 detections an image" in capsys.readouterr().err
     assert len(tridet.detect(model, data / "1.jpg")[0]["boxes"]) == 400
 
@@ -52,7 +51,7 @@ def test_the_size_reaches_small_objects_or_the_run_is_refused(settings, tmp_path
         boxes = [[3 + 7.3 * step, 2 + 3.1 * step, side, side] for step in range(10)]
         data = write(tmp_path / str(side), each("12", "{}.jpg") | {"labels.json": coco_of([boxes, boxes])})
         sizes = {"min_size": None, "max_size": max_size}
-        return train(settings | sizes | {"data": str(data), "out": tmp_path / f"run {side} {max_size}", "steps": 1})
+        return train(**settings | sizes | {"data": str(data), "out": tmp_path / f"run {side} {max_size}", "steps": 1})
 
     config = run(1.2).model.config
     assert 1.2 * min(config.min_size / 40, config.max_size / 80) > 7  # FCOS's finest locations are 8 px apart
@@ -77,7 +76,7 @@ def test_options_of_fcoss_own_rule_choose_that_rule():
 
 @pytest.mark.parametrize(("name", "value"), [("decay_at", (0.5,)), ("val_fraction", 0.3)])
 def test_a_setting_that_has_no_effect_is_named(name, value, settings, capsys):
-    train(settings | {name: value, "steps": 1})
+    train(**settings | {name: value, "steps": 1})
     assert f"--{name.replace('_', '-')} has no effect" in capsys.readouterr().err
 
 
@@ -87,7 +86,7 @@ def test_the_papers_recipe_takes_the_papers_model_and_splits(settings, tmp_path,
     files |= {f"ImageSets/Main/{name}.txt": names for name, names in lists.items()}
     write(tmp_path / "VOCdevkit" / "VOC2007", files)
     settings |= {"data": str(tmp_path / "VOCdevkit"), "steps": 1, "recipe": "paper"}
-    paper = train(settings)
+    paper = train(**settings)
     assert paper.model.config.fcos == FCOSConfig.paper()
     printed = capsys.readouterr().err
     for words in ("paper preset", "2 training and 1 validation", "trainval.txt", "test.txt"):
@@ -98,7 +97,7 @@ def test_the_papers_recipe_takes_the_papers_model_and_splits(settings, tmp_path,
         "train_split": ("val", "test"),
         "val_split": "train",
     }
-    train(settings | tuned, overwrite=True)
+    train(**settings | tuned, overwrite=True)
     assert "2 training and 1 validation" in capsys.readouterr().err
     assert tridet.models.weights.checkpoint.Checkpoint.read(settings["out"]).run["train"]["boxes"] == 2
 

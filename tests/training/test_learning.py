@@ -8,7 +8,7 @@ import tridet
 from tests.support import toy
 from tridet.data import load_dataset, make_shapes
 from tridet.inference.running import Adjustments
-from tridet.training import train_unchecked
+from tridet.training import train
 
 FEW = {"train_post_nms": 32, "test_post_nms": 32}
 VGG16 = {"frozen_stages": 4, "rpn": {**FEW, "anchor_sizes": [[16, 24, 32]]}}
@@ -31,7 +31,7 @@ def test_it_learns(name, settings, tmp_path):
     data = make_shapes(tmp_path / "shapes", train=2, val=1, size=(64, 64))
     settings |= {"flip": False, "scale_jitter": 0.0, "color_jitter": 0.0}
     settings |= {"data": str(data), "min_size": 64, "model_options": {}} | (QUICK | SLOW)[name]
-    model = Adjustments(nms_threshold=0.3).applied_to(train_unchecked(settings).model)  # the shapes never overlap
+    model = Adjustments(nms_threshold=0.3).applied_to(train(**settings).model)  # the shapes never overlap
     split = load_dataset(data).split("train")
     precisions = []
     for index in range(len(split)):

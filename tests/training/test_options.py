@@ -12,7 +12,7 @@ from tests.support import stock, toy
 from tridet import Batch
 from tridet.data import TrainLoader, load_dataset
 from tridet.diagnostics.agreement import assert_agree
-from tridet.training import RECIPES, TrainConfig, TrainStep, make_optimizer, train_unchecked
+from tridet.training import RECIPES, TrainConfig, TrainStep, make_optimizer, train
 from tridet.training.optim.optimizer import learning_rate
 from tridet.training.stages import ALTERNATING, Staged
 
@@ -89,7 +89,7 @@ def test_a_run_equals_a_plain_loop(schedule, options, settings, tmp_path, monkey
     monkeypatch.setattr(tridet.models, "from_config", lambda config: from_config(config).double())
     options = {"clip_norm": 0} | options
     settings |= {"init": str(tmp_path / "first.safetensors"), "backbone": "imagenet", "steps": STEPS, "device": "cpu"}
-    trained = train_unchecked(settings | SCHEDULES[schedule] | options)
+    trained = train(**settings | SCHEDULES[schedule] | options)
     expected = plain_loop(copy.deepcopy(first).double(), schedule, settings["data"], **options).state_dict()
     saved = tridet.models.weights.checkpoint.Checkpoint.read(trained.checkpoint).weights
     for name, before in first.state_dict().items():

@@ -20,8 +20,7 @@ from tests.support.datasets import coco, each, voc, write
 from tests.support.processes import ENVIRONMENT
 from tridet.data import make_shapes
 from tridet.models.weights.checkpoint import Checkpoint
-from tridet.training import Diverged, TrainStep
-from tridet.training import train_unchecked as train
+from tridet.training import Diverged, TrainStep, train
 from tridet.training.run import run_data
 from tridet.training.run.folder import PENDING
 
@@ -76,7 +75,7 @@ def during_step(monkeypatch):
 def test_a_killed_run_resumes_bit_for_bit(settings, tmp_path):
     settings |= {"device": "cpu", "steps": 20, "checkpoint_every": 2, "log_every": 1}
     script = f"import tests.support.toy, torch, tridet; torch.set_num_threads({torch.get_num_threads()})\n"
-    command = [sys.executable, "-c", f"{script}tridet.training.train_unchecked({settings})"]
+    command = [sys.executable, "-c", f"{script}tridet.train(**{settings})"]
     out = Path(settings["out"])
     with subprocess.Popen(command, env=ENVIRONMENT) as process:
         while not ((out / "model.safetensors").exists() and (out / ".model.safetensors.partial").exists()):
@@ -84,8 +83,8 @@ def test_a_killed_run_resumes_bit_for_bit(settings, tmp_path):
             time.sleep(0.001)
         process.kill()  # while it writes a checkpoint
     assert Checkpoint.read(out).run["step"] < 20
-    train(settings, resume=True)
-    train(settings | {"out": tmp_path / "whole"})
+    train(**settings, resume=True)
+    train(**settings | {"out": tmp_path / "whole"})
     assert_same_weights(out, tmp_path / "whole")
     assert [line["step"] for line in log_of(out)] == list(range(1, 21))
 
@@ -100,10 +99,10 @@ def test_a_killed_run_resumes_bit_for_bit(settings, tmp_path):
 )
 def test_a_paused_run_resumes_bit_for_bit(settings, options, tmp_path):
     settings |= {"device": "cpu", **options}
-    train(settings | {"stop_after": 3})
-    resumed = train({"out": settings["out"], "device": "cpu"}, resume=True)
+    train(**settings | {"stop_after": 3})
+    resumed = train(**{"out": settings["out"], "device": "cpu"}, resume=True)
     assert resumed.step == resumed.steps
-    assert_same_weights(resumed.checkpoint, train(settings | {"out": tmp_path / "whole"}).checkpoint)
+    assert_same_weights(resumed.checkpoint, train(**settings | {"out": tmp_path / "whole"}).checkpoint)
 
 
 @pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
@@ -112,18 +111,18 @@ def test_an_interrupted_run_saves_first(number, raised, settings, during_step, t
     handler = signal.getsignal(number)
     during_step(3, lambda: signal.raise_signal(number))
     with pytest.raises(raised):
-        train(settings)
+        train(**settings)
     assert Checkpoint.read(settings["out"]).run["step"] == 3
     assert signal.getsignal(number) is handler
-    resumed = train(settings, resume=True)
-    assert_same_weights(resumed.checkpoint, train(settings | {"out": tmp_path / "whole"}).checkpoint)
+    resumed = train(**settings, resume=True)
+    assert_same_weights(resumed.checkpoint, train(**settings | {"out": tmp_path / "whole"}).checkpoint)
 
 
 def test_a_resumed_run_goes_on_with_its_loss_scale(settings, tmp_path):
     settings |= {"device": "cpu", "precision": "fp16", "steps": 3}
-    train(settings | {"stop_after": 2})
-    train(settings, resume=True)
-    train(settings | {"out": tmp_path / "whole"})
+    train(**settings | {"stop_after": 2})
+    train(**settings, resume=True)
+    train(**settings | {"out": tmp_path / "whole"})
     resumed, whole = (Checkpoint.read(out).run["loss_scaler"] for out in (settings["out"], tmp_path / "whole"))
     assert resumed == whole
     assert whole["scale"] > 0
@@ -132,45 +131,45 @@ def test_a_resumed_run_goes_on_with_its_loss_scale(settings, tmp_path):
 def test_a_run_that_died_before_its_first_checkpoint_restarts_with_its_own_settings(settings, during_step):
     during_step(2, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])  # the second does not wait
     with pytest.raises(KeyboardInterrupt):
-        train(settings | toy.settings("faster_rcnn_tiny"))
+        train(**settings | toy.settings("faster_rcnn_tiny"))
     assert "model.safetensors" not in contents(settings["out"])
-    restarted = train({"out": settings["out"], "data": settings["data"]}, resume=True)
+    restarted = train(**{"out": settings["out"], "data": settings["data"]}, resume=True)
     assert (restarted.model.config.name, restarted.model.config.backbone) == ("faster_rcnn_tiny", "toy")
     assert restarted.steps == 6
 
 
 def test_a_run_is_never_overwritten_or_changed_unasked(settings, tmp_path):
-    train(settings | {"stop_after": 1})
+    train(**settings | {"stop_after": 1})
     before = contents(settings["out"])
     with pytest.raises(FileExistsError, match="--resume"):
-        train(settings)
+        train(**settings)
     with pytest.raises(ValueError, match=r"lr was \S+ and is now 0\.5"):
-        train(settings | {"lr": 0.5}, resume=True)
+        train(**settings | {"lr": 0.5}, resume=True)
     with pytest.raises(ValueError, match="other data"):
-        train(settings | {"data": str(make_shapes(tmp_path / "other", train=4, val=1))}, resume=True)
+        train(**settings | {"data": str(make_shapes(tmp_path / "other", train=4, val=1))}, resume=True)
     with pytest.raises(ValueError, match="no data set"):
-        train(settings | {"data": "absent"}, overwrite=True)
+        train(**settings | {"data": "absent"}, overwrite=True)
     assert contents(settings["out"]) == before
 
 
 def test_the_old_model_stays_until_the_run_that_overwrites_it_ends(settings, during_step):
     out = Path(settings["out"])
-    train(settings)
+    train(**settings)
     before = contents(out)
     with pytest.raises(Diverged):
-        train(fine_tuning(settings, out) | DIVERGING, overwrite=True)
+        train(**fine_tuning(settings, out) | DIVERGING, overwrite=True)
     assert contents(out) == before
     assert (out / PENDING / "model.safetensors").exists()
 
     during_step(2, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
-        train(fine_tuning(settings, out) | {"steps": 4}, overwrite=True)
+        train(**fine_tuning(settings, out) | {"steps": 4}, overwrite=True)
     assert contents(out) == before
 
-    paused = train({"out": out, "stop_after": 3}, resume=True)
+    paused = train(**{"out": out, "stop_after": 3}, resume=True)
     assert (contents(out), Checkpoint.read(paused.checkpoint).run["step"]) == (before, 3)
 
-    result = train({"out": out}, resume=True)
+    result = train(**{"out": out}, resume=True)
     assert {file.name for file in out.iterdir()} == before.keys()
     assert result.checkpoint == out / "model.safetensors"
     assert Checkpoint.read(out).run["step"] == log_of(out)[-1]["step"] == 4
@@ -185,7 +184,7 @@ def test_a_users_own_file_is_never_replaced(name, how, settings):
         save_file({"weight": torch.ones(1)}, out / name)
     before = contents(out)
     with pytest.raises(FileExistsError, match=f"{name} is not from a tridet run"):
-        train(settings, **how)
+        train(**settings, **how)
     assert contents(out) == before
 
 
@@ -195,32 +194,32 @@ def test_the_folder_is_locked_before_the_data_is_read(settings, monkeypatch):
     def read_while_another_run_starts(*arguments, **options):
         monkeypatch.setattr(run_data, "load_dataset", read)
         with pytest.raises(FileExistsError, match="another process is training"):
-            train(settings, overwrite=True)
+            train(**settings, overwrite=True)
         return read(*arguments, **options)
 
     monkeypatch.setattr(run_data, "load_dataset", read_while_another_run_starts)
-    assert train(settings).step == 6
+    assert train(**settings).step == 6
     assert run_data.load_dataset is read
 
 
 def test_decoding_starts_no_process_that_could_run_the_users_script_again(settings, monkeypatch):
     monkeypatch.setattr(multiprocessing.process.BaseProcess, "start", lambda process: pytest.fail("it started one"))
-    assert train(settings | {"workers": 8}).step == 6
+    assert train(**settings | {"workers": 8}).step == 6
 
 
 def test_a_diverged_run_keeps_its_last_good_checkpoint(settings):
     with pytest.raises(Diverged, match=r"keeps step \d"):
-        train(settings | DIVERGING)
+        train(**settings | DIVERGING)
     assert all(value.isfinite().all() for value in tridet.load(settings["out"]).state_dict().values())
 
 
 @pytest.mark.parametrize("name", toy.OPTIONS)
 def test_fine_tuning_keeps_the_classes_that_it_knows(name, settings, tmp_path):
     settings |= toy.settings(name) | {"steps": 1}
-    first = train(settings)
+    first = train(**settings)
     content = coco() | {"categories": [{"id": 1, "name": "cat"}, {"id": 2, "name": "Circle"}]}
     data = write(tmp_path / "other", each("abc", "{}.jpg") | {"labels.json": content})
-    second = train(fine_tuning(settings, first.checkpoint) | {"data": str(data), "out": tmp_path / "tuned", "lr": 0})
+    second = train(**fine_tuning(settings, first.checkpoint) | {"data": str(data), "out": tmp_path / "tuned", "lr": 0})
     assert second.model.class_names == ("cat", "Circle")
     old, new = (run.model.state_dict()[run.model.class_keys[0]] for run in (first, second))
     assert torch.equal(new[-1], old[-3])
@@ -230,9 +229,9 @@ def test_fine_tuning_keeps_the_classes_that_it_knows(name, settings, tmp_path):
 def test_fine_tuning_holds_out_what_the_first_run_did(settings, tmp_path):
     settings |= {"data": str(make_shapes(tmp_path / "data", train=20, val=0, size=(48, 64))), "steps": 1}
     runs = [
-        train(settings),
-        train(fine_tuning(settings, settings["out"]) | {"seed": 1, "out": tmp_path / "tuned"}),
-        train(settings | {"seed": 1, "out": tmp_path / "fresh"}),
+        train(**settings),
+        train(**fine_tuning(settings, settings["out"]) | {"seed": 1, "out": tmp_path / "tuned"}),
+        train(**settings | {"seed": 1, "out": tmp_path / "fresh"}),
     ]
     first, tuned, fresh = (Checkpoint.read(run.checkpoint).run for run in runs)
     assert (tuned["held_out"], tuned["train"]) == (first["held_out"], first["train"])
@@ -243,9 +242,9 @@ def test_fine_tuning_keeps_the_splits_that_the_first_run_chose(settings, tmp_pat
     files = each("abc", "JPEGImages/{}.jpg") | each("abc", "Annotations/{}.xml", voc)
     data = write(tmp_path / "data", files | {"train.txt": "a", "val.txt": "b", "test.txt": "c"})
     settings |= {"data": str(data), "steps": 1}
-    first = train(settings | {"train_split": ("train", "val"), "val_split": "test"})
-    tuned = train(fine_tuning(settings, first.checkpoint) | {"out": tmp_path / "tuned"})
-    named = train(fine_tuning(settings, first.checkpoint) | {"out": tmp_path / "named", "val_split": "val"})
+    first = train(**settings | {"train_split": ("train", "val"), "val_split": "test"})
+    tuned = train(**fine_tuning(settings, first.checkpoint) | {"out": tmp_path / "tuned"})
+    named = train(**fine_tuning(settings, first.checkpoint) | {"out": tmp_path / "named", "val_split": "val"})
     records = [Checkpoint.read(run.checkpoint).run for run in (first, tuned, named)]
     assert [record["settings"]["val_split"] for record in records] == ["test", "test", "val"]
     assert [record["train"]["images"] for record in records] == [2, 2, 1]
@@ -257,29 +256,25 @@ def test_a_run_of_version_0_1_0_resumes_by_the_recipe_that_it_began_with(setting
     with monkeypatch.context() as earlier:
         earlier.setattr("tridet.training.config.DEFAULT_EPOCHS", 1)
         earlier.setattr("tridet.training.config.DEFAULT_STEPS", 1)
-        whole = train(settings | {"out": tmp_path / "whole"})
-        path = train(settings | {"stop_after": 2}).checkpoint
+        whole = train(**settings | {"out": tmp_path / "whole"})
+        path = train(**settings | {"stop_after": 2}).checkpoint
     saved = Checkpoint.read(path, with_state=True)
     run = {key: value for key, value in saved.run.items() if key not in ("ended", "scored", "selection", "transforms")}
     run["settings"] = {name: value for name, value in run["settings"].items() if name not in (*old, "patience")}
     replace(saved, run=run).write(path)
-    assert_same_weights(train({"out": settings["out"], "device": "cpu"}, resume=True).checkpoint, whole.checkpoint)
+    assert_same_weights(train(**{"out": settings["out"], "device": "cpu"}, resume=True).checkpoint, whole.checkpoint)
 
 
-def test_a_run_of_version_0_1_0_resumes_on_the_data_that_it_began_with_and_no_other(settings, tmp_path):
+def test_a_run_of_version_0_1_0_that_trained_on_copies_is_refused_with_the_way_on(settings, tmp_path):
     """That version trained on a repeated box, and on a copy of a validation image."""
     labels = coco("ab")
     labels["annotations"].append(labels["annotations"][0] | {"id": 9})
     data = write(tmp_path / "data", {"train/l.json": labels, "val/l.json": coco("c")} | each("ab", "train/{}.jpg"))
     shutil.copy(data / "train/b.jpg", data / "val/c.jpg")
-    path = train(settings | {"data": str(data), "stop_after": 1}).checkpoint
+    path = train(**settings | {"data": str(data), "stop_after": 1}).checkpoint
     saved = Checkpoint.read(path, with_state=True)
     assert (saved.run["train"]["images"], saved.run["train"]["boxes"]) == (1, 2)
-    run = {key: value for key, value in saved.run.items() if key != "deduplicate"}
-    replace(saved, run=run | {"train": {"images": 2, "boxes": 4, "fingerprint": OLD_FINGERPRINT}}).write(path)
-    for step in (2, 3):
-        assert train({"out": settings["out"], "stop_after": step}, resume=True).step == step
-    labels["annotations"][1]["bbox"][0] -= 1
-    write(data, {"train/l.json": labels})
-    with pytest.raises(ValueError, match=r"other data: .* --init"):
-        train({"out": settings["out"]}, resume=True)
+    replace(saved, run=saved.run | {"train": {"images": 2, "boxes": 4, "fingerprint": OLD_FINGERPRINT}}).write(path)
+    with pytest.raises(ValueError, match=r"other data: .* not 2 images with 4 boxes.* --init"):
+        train(out=settings["out"], resume=True)
+    assert train(**fine_tuning(settings, path) | {"data": str(data), "out": tmp_path / "on"}).step == 6

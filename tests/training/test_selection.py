@@ -12,8 +12,7 @@ from torchvision.transforms import v2
 import tridet
 from tests.support import toy
 from tridet.models.weights.checkpoint import Checkpoint
-from tridet.training import loop
-from tridet.training import train_unchecked as train
+from tridet.training import loop, train
 
 EPOCH = 6
 APS = [0.1, 0.4, 0.3, 0.4, 0.2]
@@ -62,7 +61,7 @@ def change_validation_boxes(data, kept):
 @pytest.mark.parametrize(("options", "epoch"), [({}, 4), ({"keep": "last"}, 5), ({"recipe": "paper"}, 5)], ids=str)
 def test_the_best_model_is_kept(options, epoch, scripted):
     settings, weights = scripted
-    result = train(settings | options | {"lr": 1e-3})
+    result = train(**settings | options | {"lr": 1e-3})
     assert_kept(result, weights, epoch)
     assert result.evaluation.scores.ap == APS[epoch - 1]
     assert Checkpoint.read(result.checkpoint, with_state=True).state == {}
@@ -73,9 +72,9 @@ def test_a_run_goes_on_from_its_latest_weights_while_it_keeps_earlier_ones(avera
     """Other weights than the whole run's would be a sixth epoch, which has no score."""
     settings, weights = scripted
     settings |= {"average": average}
-    train(settings | {"out": tmp_path / "whole"})
+    train(**settings | {"out": tmp_path / "whole"})
     for stop, epoch in ((3 * EPOCH, 2), (3 * EPOCH + 2, 2), (4 * EPOCH, 4), (None, 4), (None, 4)):
-        assert_kept(result := train(settings | {"stop_after": stop}, resume=True), weights, epoch)
+        assert_kept(result := train(**settings | {"stop_after": stop}, resume=True), weights, epoch)
     assert result.evaluation.scores.ap == 0.4
     assert scores_in_log(settings) == APS
 
@@ -83,18 +82,18 @@ def test_a_run_goes_on_from_its_latest_weights_while_it_keeps_earlier_ones(avera
 def test_the_last_model_has_its_chance_after_evaluation_is_turned_off(scripted):
     settings, weights = scripted
     settings |= {"steps": 2 * EPOCH}
-    train(settings | {"stop_after": EPOCH})
-    assert_kept(train(settings | {"eval_every": 0}, resume=True), weights, 2)
+    train(**settings | {"stop_after": EPOCH})
+    assert_kept(train(**settings | {"eval_every": 0}, resume=True), weights, 2)
     assert scores_in_log(settings) == APS[:2]
 
 
 def test_the_kept_model_is_scored_again_on_changed_labels(scripted, tmp_path, monkeypatch):
     settings, weights = scripted
     settings |= {"data": str(shutil.copytree(settings["data"], tmp_path / "data")), "steps": 3 * EPOCH}
-    train(settings | {"stop_after": 2 * EPOCH + 1})
+    train(**settings | {"stop_after": 2 * EPOCH + 1})
     change_validation_boxes(settings["data"], slice(1, None))
     monkeypatch.setitem(globals(), "APS", [0.05, 0.2, 0.3])
-    assert_kept(train(settings, resume=True), weights, 3)
+    assert_kept(train(**settings, resume=True), weights, 3)
 
 
 def test_without_validation_boxes_the_last_model_is_kept(settings, tmp_path, capsys):
@@ -102,21 +101,21 @@ def test_without_validation_boxes_the_last_model_is_kept(settings, tmp_path, cap
     settings |= {"data": str(shutil.copytree(settings["data"], tmp_path / "data")), "steps": 7, "eval_every": 1}
     change_validation_boxes(settings["data"], slice(0))
     with pytest.raises(ValueError, match=r"patience needs an AP, and the val split .* has no box"):
-        train(settings | {"patience": 1})
-    assert Checkpoint.read(train(settings).checkpoint).run["selection"]["step"] == 7
+        train(**settings | {"patience": 1})
+    assert Checkpoint.read(train(**settings).checkpoint).run["selection"]["step"] == 7
     assert "has no box" in capsys.readouterr().err
 
 
 def test_early_stopping_ends_the_run(scripted, capsys):
     settings, weights = scripted
     for _ in range(2):
-        result = train(settings | {"patience": 1}, resume=True)
+        result = train(**settings | {"patience": 1}, resume=True)
         assert result.step == result.steps == 3 * EPOCH
         assert_kept(result, weights, 2)
         assert scores_in_log(settings) == APS[:3]
     assert capsys.readouterr().err.count("this run has stopped early") == 1
     with pytest.raises(ValueError, match="patience needs evaluations"):
-        train(settings | {"patience": 1, "eval_every": 0}, overwrite=True)
+        train(**settings | {"patience": 1, "eval_every": 0}, overwrite=True)
 
 
 def test_a_run_that_died_in_its_last_evaluation_still_chooses(scripted):
@@ -127,8 +126,8 @@ def test_a_run_that_died_in_its_last_evaluation_still_chooses(scripted):
             raise MemoryError
 
     with pytest.raises(MemoryError):
-        train(settings, callback=die)
-    assert_kept(train(settings, resume=True), weights, 4)
+        train(**settings, callback=die)
+    assert_kept(train(**settings, resume=True), weights, 4)
     assert scores_in_log(settings) == APS
 
 
@@ -136,7 +135,7 @@ def test_the_callback_gets_each_line_of_the_log(scripted):
     settings, _ = scripted
     lines = []
     for stop in (EPOCH, None):
-        train(settings | {"steps": 8, "log_every": 4, "stop_after": stop}, callback=lines.append, resume=True)
+        train(**settings | {"steps": 8, "log_every": 4, "stop_after": stop}, callback=lines.append, resume=True)
     assert [(line["step"], "AP" in line) for line in lines] == [(4, 0), (6, 0), (6, 1), (8, 0), (8, 1)]
     assert lines == list(map(json.loads, Path(settings["out"], "log.jsonl").read_text().splitlines()))
 
@@ -146,13 +145,13 @@ def test_a_run_with_transforms_resumes_with_the_same_ones_only(settings, tmp_pat
         return v2.Compose([v2.RandomPhotometricDistort(), v2.RandomVerticalFlip(p), lambda *sample: sample])
 
     settings |= toy.settings("faster_rcnn_tiny") | {"device": "cpu", "steps": 4}
-    train(settings | {"stop_after": 2}, transforms=pipeline())
+    train(**settings | {"stop_after": 2}, transforms=pipeline())
     for other in (None, pipeline(0.9)):
         with pytest.raises(ValueError, match="other transforms"):
-            train(settings, resume=True, transforms=other)
-    resumed = train(settings | {"workers": 1}, resume=True, transforms=pipeline())
-    whole, other = (train(settings | {"out": tmp_path / str(p)}, transforms=pipeline(p)) for p in (0.5, 0.0))
+            train(**settings, resume=True, transforms=other)
+    resumed = train(**settings | {"workers": 1}, resume=True, transforms=pipeline())
+    whole, other = (train(**settings | {"out": tmp_path / str(p)}, transforms=pipeline(p)) for p in (0.5, 0.0))
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
     assert not torch.equal(*(next(run.model.parameters()) for run in (whole, other)))
     with pytest.raises(ValueError, match="put scale_jitter in the pipeline"):
-        train(settings | {"scale_jitter": 0.2}, transforms=pipeline())
+        train(**settings | {"scale_jitter": 0.2}, transforms=pipeline())

@@ -17,8 +17,8 @@ from tests.support import stock
 from tests.support.compare import assert_same_detections
 from tridet import Batch, models
 from tridet.models.weights.starting_points import TORCHVISION, read_starting_point
+from tridet.training import train
 from tridet.training.run.origin import Origin
-from tridet.training.start import train_unchecked
 
 FCOS, RCNN = TORCHVISION
 COCO = get_model_weights(FCOS).COCO_V1.meta["categories"]
@@ -112,7 +112,7 @@ def test_a_name_detects_what_torchvision_does(name, capsys):
 @BOTH
 def test_a_run_keeps_the_classes_of_cocos_names(name, run, published, capsys):
     few = {} if name == FCOS else {"roi": {"samples": 4}}
-    model = train_unchecked(run | {"init": name, "model_options": few}).model
+    model = train(**run | {"init": name, "model_options": few}).model
     assert f"from {name}: 'Toothbrush', 'person'. Starting afresh: 'N/A'" in capsys.readouterr().err
     source = torch.load(cached_file(published, name))
     for key in model.class_keys:
@@ -146,10 +146,10 @@ def test_other_classes_start_afresh_and_resuming_needs_no_source(run, tmp_path, 
     weights = generated(FCOS, classes=3)
     torch.save(weights, tmp_path / "own.pth")
     run |= {"init": str(tmp_path / "own.pth"), "steps": 2}
-    train_unchecked(run | {"stop_after": 1})
+    train(**run | {"stop_after": 1})
     assert "own.pth has no class names, so every class starts afresh" in capsys.readouterr().err
     (tmp_path / "own.pth").unlink()
-    result = train_unchecked(run, resume=True)
+    result = train(**run, resume=True)
     kept = {key for key, value in result.model.state_dict().items() if key in weights and value.equal(weights[key])}
     assert result.step == 2
     assert "head.regression_head.bbox_reg.weight" in kept
@@ -216,4 +216,4 @@ def test_options_that_do_not_suit_the_source(run):
         ({"model_options": {"frozen_norm": False}}, "add norm_eps"),
     ]:
         with pytest.raises(ValueError, match=message):
-            train_unchecked(run | {"init": RCNN} | options)
+            train(**run | {"init": RCNN} | options)

@@ -17,9 +17,9 @@ from tridet.inference.running import Adjustments
 from tridet.models.weights.checkpoint import Checkpoint
 from tridet.runtime.devices import choose_device
 from tridet.runtime.distributed import joined
+from tridet.runtime.reporter import Reporter
 from tridet.runtime.settings import replaced
 from tridet.training import TrainConfig
-from tridet.training.progress import Reporter
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +60,8 @@ def run(arguments: argparse.Namespace) -> None:
         dataset = chosen = _as_the_run_chose(arguments, checkpoint, reporter)
         if dataset is None or arguments.split is not None:
             dataset = load_dataset(arguments.data, skip_unreadable=arguments.skip_unreadable)
-        reporter.dataset(dataset)
+        reporter.say(*dataset.describe())
+        reporter.notes(dataset.notes)
         split = _choose_split(dataset, arguments.split, checkpoint, reporter)
         if chosen and arguments.split and (seen := set(split.files) & set(chosen.first.files)):
             reporter.notes([f"{len(seen)} of these images are in the split that the run trained on"])

@@ -15,7 +15,7 @@ from tridet.evaluation import (
 )
 from tridet.inference import Evaluation
 from tridet.runtime.files import OutputFolder
-from tridet.training.progress import Reporter
+from tridet.runtime.reporter import Reporter
 
 _NOT_IN_FILE_NAMES = re.compile(r"[^\w.-]")  # a split may be named VOC2007/test
 

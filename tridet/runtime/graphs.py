@@ -10,7 +10,6 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 Inputs = TypeVar("Inputs")  # tensors, in any nesting of tuples, lists and dicts
 Result = TypeVar("Result")
@@ -57,14 +56,16 @@ class CudaGraphs(Generic[Inputs, Result]):
             if shape not in self.graphs and self._calls[shape] > EAGER_CALLS and self._has_room():
                 self.graphs[shape] = self._capture(work, batch)
             if shape not in self.graphs:
-                result = self._run_eagerly(work, batch.to(self.device, non_blocking=True))
+                result = self._run_eagerly(
+                    work, map_tensors(lambda tensor: tensor.to(self.device, non_blocking=True), batch)
+                )
                 self._most_held = max(self._most_held, torch.cuda.memory_reserved())
             else:
                 graph, inputs, result = self.graphs[shape]
                 for slot, tensor in zip(_tensors(inputs), _tensors(batch)):
                     slot.copy_(tensor, non_blocking=True)
                 graph.replay()
-            return tree_map_only(Tensor, Tensor.clone, result)
+            return map_tensors(Tensor.clone, result)
 
     def _has_room(self) -> bool:
         free, _ = torch.cuda.mem_get_info()
@@ -79,7 +80,7 @@ class CudaGraphs(Generic[Inputs, Result]):
         return result
 
     def _capture(self, work: Callable[[Inputs], Result], batch: Inputs) -> tuple[torch.cuda.CUDAGraph, Inputs, Result]:
-        inputs = tree_map_only(Tensor, lambda tensor: tensor.to(self.device, copy=True), batch)
+        inputs = map_tensors(lambda tensor: tensor.to(self.device, copy=True), batch)
         graph = torch.cuda.CUDAGraph()
         # A loader's thread may pin memory meanwhile, which the default mode takes for an error.
         capture = torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local")
@@ -99,5 +100,19 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _tensors(batch: object) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(batch) if leaf is not None]
+def map_tensors(function: Callable[[Tensor], object], nest: Any) -> Any:
+    """A copy of nested tuples, lists and dicts, with `function` applied to each tensor."""
+    if isinstance(nest, Tensor):
+        return function(nest)
+    if isinstance(nest, dict):
+        return {key: map_tensors(function, value) for key, value in nest.items()}
+    if isinstance(nest, tuple | list):
+        values = [map_tensors(function, value) for value in nest]
+        return type(nest)(*values) if hasattr(nest, "_fields") else type(nest)(values)
+    return nest
+
+
+def _tensors(nest: object) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    map_tensors(tensors.append, nest)
+    return tensors

@@ -21,9 +21,9 @@ from tridet.models.weights.checkpoint import Checkpoint
 from tridet.runtime.backend import uses_triton
 from tridet.runtime.devices import device_of
 from tridet.runtime.distributed import Ranks
+from tridet.runtime.reporter import Reporter
 from tridet.training.config import TrainConfig
 from tridet.training.optim.optimizer import WeightAverage, learning_rate, make_optimizer, set_learning_rate
-from tridet.training.progress import Reporter
 from tridet.training.run.folder import RunFolder
 from tridet.training.run.interruption import Interruption
 from tridet.training.run.selection import Selection

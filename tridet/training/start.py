@@ -21,10 +21,10 @@ from tridet.models.weights.checkpoint import Checkpoint
 from tridet.runtime.backend import uses_triton
 from tridet.runtime.devices import choose_device, default_workers
 from tridet.runtime.distributed import Ranks, joined
+from tridet.runtime.reporter import Reporter
 from tridet.runtime.settings import replaced
 from tridet.training.config import TrainConfig, checked_settings
 from tridet.training.loop import Callback, Loop
-from tridet.training.progress import Reporter
 from tridet.training.recipes import changed, from_recipe
 from tridet.training.run.first_model import first_model, requested_config
 from tridet.training.run.folder import RunFolder
@@ -164,7 +164,7 @@ def _prepare(
     if saved is None:
         source = ranks.on_first(lambda: origin.source)
         requested_config(config, source)  # raises now, not after the data is read
-    dataset, splits, record = read_data(config, source, transforms, resuming=saved is not None, reporter=reporter)
+    dataset, splits, record = read_data(config, source, transforms, reporter)
     if len(set(ranks.gather((record["train"]["fingerprint"], splits.val.fingerprint())))) > 1:
         raise ValueError(f"{config.data} does not hold the same images and labels on every machine")
     if saved is not None:

@@ -12,11 +12,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
 from tridet.core.structures import Batch
 from tridet.runtime.devices import Precision, autocast, compute_dtype, device_of
-from tridet.runtime.graphs import Compiled, CudaGraphs
+from tridet.runtime.graphs import Compiled, CudaGraphs, map_tensors
 
 
 class TrainStep:
@@ -124,4 +123,4 @@ def _parts(batch: Batch, count: int) -> list[Batch]:
     if count == 1:
         return [batch]
     size = images // count
-    return [tree_map_only(Tensor, itemgetter(slice(first, first + size)), batch) for first in range(0, images, size)]
+    return [map_tensors(itemgetter(slice(first, first + size)), batch) for first in range(0, images, size)]

@@ -16,8 +16,8 @@ from tridet.evaluation import choose_input_size
 from tridet.models.backbones.catalog import BACKBONES, is_backbone_name
 from tridet.models.weights.checkpoint import Checkpoint
 from tridet.models.weights.starting_points import class_rows
+from tridet.runtime.reporter import Reporter
 from tridet.training.config import TrainConfig
-from tridet.training.progress import Reporter
 
 _NAMES_SHOWN = 12
 _DETECTIONS_PER_OBJECT = 2  # the cap leaves room for wrong boxes, and for images fuller than any in training

@@ -10,8 +10,8 @@ from typing import Any
 from tridet.data import Dataset, TrainVal, check_images, load_dataset
 from tridet.data.loading.transformed import Transforms
 from tridet.models.weights.checkpoint import Checkpoint
+from tridet.runtime.reporter import Reporter
 from tridet.training.config import TrainConfig
-from tridet.training.progress import Reporter
 from tridet.training.run.origin import Origin
 
 _SPLIT_SETTINGS = ("train_split", "val_split", "prefer_trainval")
@@ -28,20 +28,16 @@ def inherited_splits(settings: Mapping[str, Any], origin: Origin) -> dict[str, A
 
 
 def read_data(
-    config: TrainConfig, source: Checkpoint | None, transforms: Transforms | None, *, resuming: bool, reporter: Reporter
+    config: TrainConfig, source: Checkpoint | None, transforms: Transforms | None, reporter: Reporter
 ) -> tuple[Dataset, TrainVal, dict[str, Any]]:
     """The data, its two splits, and the checkpoint's record of them.
 
     What the run of `source` held out stays out, whatever the seed, since its model saw all the rest.
     """
     earlier = (source.run if source else None) or {}
-    deduplicate = not resuming or earlier.get("deduplicate", False)  # a run goes on as it began
-    dataset = load_dataset(
-        str(config.data), skip_unreadable=config.skip_unreadable, deduplicate=deduplicate, **config.split_choice()
-    )
-    reporter.dataset(dataset)
-    if not deduplicate:
-        reporter.notes(["as when tridet 0.1.0 began this run, repeated boxes and copies of images all count"])
+    dataset = load_dataset(str(config.data), skip_unreadable=config.skip_unreadable, **config.split_choice())
+    reporter.say(*dataset.describe())
+    reporter.notes(dataset.notes)
     splits = dataset.train_val(config.seed, config.val_fraction, earlier.get("held_out"))
     reporter.notes(splits.notes)
     if config.val_fraction != TrainConfig.val_fraction and splits.held_out is None:
@@ -55,7 +51,6 @@ def read_data(
     record = {
         "train": {"images": len(train), "boxes": int(train.is_object().sum()), "fingerprint": train.fingerprint()},
         "held_out": splits.held_out,
-        "deduplicate": deduplicate,
         # An address says nothing about a function, and differs between processes.
         "transforms": None if transforms is None else re.sub(r" at 0x[0-9a-fA-F]+", "", repr(transforms)),
     }
