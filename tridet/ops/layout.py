@@ -24,9 +24,10 @@ def as_channels_last(maps: Sequence[Tensor]) -> list[Tensor]:
     return [level.contiguous(memory_format=torch.channels_last) for level in maps]
 
 
-def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
-    """The tensor, copied only if its elements lie otherwise."""
-    if all(own == wanted or size <= 1 for size, own, wanted in zip(tensor.shape, tensor.stride(), strides)):
+def with_strides(tensor: Tensor, strides: Sequence[int], offset: int | None = None) -> Tensor:
+    """The tensor, copied only if it has other strides, or another storage offset and so perhaps another alignment."""
+    same_strides = all(a == b or size <= 1 for size, a, b in zip(tensor.shape, tensor.stride(), strides))
+    if same_strides and (offset is None or offset == tensor.storage_offset()):
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 

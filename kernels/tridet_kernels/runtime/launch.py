@@ -38,7 +38,8 @@ class Binary(NamedTuple):
 
 
 # The binaries for one place in a program, at which every launch of a kernel has the same kind of arguments.
-Site = dict[Any, Any]
+LaunchCache = dict[Any, Any]
+Site = LaunchCache
 
 
 class Kernel:
@@ -99,20 +100,20 @@ class Kernel:
         run(*(*shape, 1, 1)[:3], active.get_current_stream(device), *handles, *values)
         return binary or self._binaries.get(key)
 
-    def launch_at(self, site: Site, grid: tuple[int, int], *arguments: Any) -> None:
+    def launch_at(self, cache: LaunchCache, grid: tuple[int, int], *arguments: Any) -> None:
         """`launch`, without looking at the arguments again, which takes half of its time.
 
-        The caller answers for it that all launches at `site` agree in their constants, their absent arguments, their
+        The caller answers for it that all launches with one `cache` agree in their constants, their absent arguments, their
         tuples' lengths, and their tensors' device, dtypes and alignment. The grid cannot depend on the config.
         """
         x, y = grid
         key = self, x * y >= TUNING_PROGRAMS and not _deterministic()
-        binary = site.get(key)
+        binary = cache.get(key)
         if binary is not None and x and (active := driver.active).get_current_device() == binary.device:
             stream = active.get_current_stream(binary.device)
             binary.run(x, y, 1, stream, *binary.handles, *arguments, *self._block_values)
         elif binary := self.launch(grid, *arguments):
-            site[key] = binary
+            cache[key] = binary
 
     def _compile(
         self, key: tuple[Any, ...], tunable: bool, first: torch.Tensor, grid: Grid, named: dict[str, Any]
