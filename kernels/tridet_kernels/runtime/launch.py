@@ -14,6 +14,7 @@ import triton
 from triton.runtime import driver
 
 from tridet_kernels.runtime import tuning
+from tridet_kernels.runtime.tuning import Config, Grid
 
 INTERPRETING: bool = triton.knobs.runtime.interpret
 # A launch of fewer programs leaves multiprocessors idle under any config, so timing it would tune on noise.
@@ -21,8 +22,6 @@ TUNING_PROGRAMS = 256
 KERNELS: dict[str, Kernel] = {}
 _deterministic = torch.are_deterministic_algorithms_enabled
 
-Config = dict[str, Any]
-Grid = tuple[int, ...] | Callable[[Config], tuple[int, ...]]
 # An op's named tuples, which are defined in `tridet` and so cannot be imported here: its results, and its gradients.
 Results = Any
 Gradients = Any
@@ -42,7 +41,7 @@ LaunchCache = dict[Any, Any]
 Site = LaunchCache
 
 
-class Kernel:
+class Kernel(tuning.Tunable):
     """A JIT function and its configs. Launch it as `kernel[grid](*arguments, **keywords)`.
 
     The first parameter is the tensor, or tuple of tensors, whose dtype and device matter. `grid` may be a function of
@@ -50,12 +49,7 @@ class Kernel:
     """
 
     def __init__(self, fn: Any, configs: Sequence[triton.Config], in_place: Sequence[str], exact: bool) -> None:
-        self.fn = fn
-        self.configs = list(configs)
-        self.in_place = in_place
-        self.options = {"enable_fp_fusion": not exact}
-        self.default: Config = self.configs[0].all_kwargs()
-        self.tuned: dict[tuple[torch.device, str], Config] = {}  # by device and variant
+        super().__init__(fn, configs, in_place, exact)
         self._blocks: Config = self.configs[0].kwargs
         self._block_values = tuple(self._blocks.values())  # a binary has its own built in, and ignores these
         self._binaries: dict[tuple[Any, ...], Binary] = {}
@@ -103,8 +97,8 @@ class Kernel:
     def launch_at(self, cache: LaunchCache, grid: tuple[int, int], *arguments: Any) -> None:
         """`launch`, without looking at the arguments again, which takes half of its time.
 
-        The caller answers for it that all launches with one `cache` agree in their constants, their absent arguments, their
-        tuples' lengths, and their tensors' device, dtypes and alignment. The grid cannot depend on the config.
+        The caller guarantees that all launches with one `cache` agree in their constants, absent arguments and tuple
+        lengths, and in their tensors' device, dtypes and alignment. The grid cannot depend on the config.
         """
         x, y = grid
         key = self, x * y >= TUNING_PROGRAMS and not _deterministic()

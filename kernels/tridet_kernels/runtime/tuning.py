@@ -4,21 +4,33 @@ from __future__ import annotations
 
 import functools
 import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import triton
 
-if TYPE_CHECKING:
-    from tridet_kernels.runtime.launch import Config, Grid, Kernel
-
+Config = dict[str, Any]
+Grid = tuple[int, ...] | Callable[[Config], tuple[int, ...]]
 MEASURED = Path(__file__).with_name("measured")
 # The GPU's cycles of waiting before each timed launch. Without them, the host's time to launch would decide the race.
 _HEAD_START = 500_000
 
 
-def choose(kernel: Kernel, first: torch.Tensor, grid: Grid, arguments: dict[str, Any]) -> Config | None:
+class Tunable:
+    """A JIT function, its candidate configs, and the ones chosen so far. `launch.kernel` describes the arguments."""
+
+    def __init__(self, fn: Any, configs: Sequence[triton.Config], in_place: Sequence[str], exact: bool) -> None:
+        self.fn = fn
+        self.configs = list(configs)
+        self.in_place = in_place
+        self.options = {"enable_fp_fusion": not exact}
+        self.default: Config = self.configs[0].all_kwargs()
+        self.tuned: dict[tuple[torch.device, str], Config] = {}  # by device and variant
+
+
+def choose(kernel: Tunable, first: torch.Tensor, grid: Grid, arguments: dict[str, Any]) -> Config | None:
     """The config for large launches of this variant: this dtype, these constants and these absent arguments.
 
     Returns None if that needs timings while a CUDA graph is being captured, when none can be taken.
@@ -36,7 +48,7 @@ def choose(kernel: Kernel, first: torch.Tensor, grid: Grid, arguments: dict[str,
     return kernel.tuned.get(key)
 
 
-def _fastest(kernel: Kernel, first: torch.Tensor, variant: str, grid: Grid, arguments: dict[str, Any]) -> Config:
+def _fastest(kernel: Tunable, first: torch.Tensor, variant: str, grid: Grid, arguments: dict[str, Any]) -> Config:
     tuner = triton.autotune(kernel.configs, ["variant"], cache_results=True)(_Trial(kernel.fn, first.is_cuda))
     # An in-place kernel is tuned on copies: the tuner's own `restore_value` cannot see inside tuples.
     copies = {name: _copied(arguments[name]) for name in kernel.in_place}

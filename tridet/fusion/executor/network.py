@@ -11,14 +11,14 @@ from torch import Tensor
 from tridet.fusion.executor import reference
 from tridet.fusion.executor.reference import FrozenNorm, GroupNorm, Step
 from tridet.ops.layout import as_channels_last
-from tridet.ops.op import Op, is_transformed
+from tridet.ops.composite_op import CompositeOp
+from tridet.runtime.torch_internals import is_transformed
 
 __all__ = ["FrozenNorm", "GroupNorm", "Network", "Step", "compute_dtype"]
 
-_network = Op(
+_network = CompositeOp(
     "tridet.fusion.executor.forward.network",
     reference.network,
-    results=None,
     differentiable=("maps", "weights", "vectors"),
     saved=("kept",),
 )
