@@ -2,7 +2,10 @@
 
 import copy
 import pickle
+import sys
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -107,7 +110,7 @@ class Viewing(Flattening):
 def test_a_custom_part_is_left_alone_and_named(family, change, part):
     model = stock.FAMILIES[family]()
     change(model)
-    with pytest.warns(UserWarning, match=f"Accelerated: .*model.transform.* Left alone: {part}: "):
+    with pytest.warns(UserWarning, match=f"Accelerated: .*model.transform.* Left alone:( .*)? {part}: "):
         fast = tridet.accelerate(copy.deepcopy(model))
     assert_equivalent(fast, model)
 
@@ -117,7 +120,10 @@ def test_a_replaced_global_loss_is_still_used(monkeypatch):
     monkeypatch.setattr(roi_heads, "fastrcnn_loss", lambda *_: (torch.tensor(7.0), torch.tensor(8.0)))
     with pytest.warns(UserWarning, match="leaves RoIHeads alone"):
         assert fast(*stock.batch("cpu"))["loss_classifier"] == 7
-    assert report(fast).left_alone == {"model.roi_heads": "torchvision's fastrcnn_loss was replaced"}
+    assert report(fast).left_alone == {
+        "model": "its roi_heads is left alone, or has hooks",
+        "model.roi_heads": "torchvision's fastrcnn_loss was replaced",
+    }
 
 
 def test_mobilenet_asks_for_absent_maps_in_silence():
@@ -137,6 +143,72 @@ def test_under_distributed_data_parallel(tmp_path):
         torch.distributed.destroy_process_group()
     gradients = {name.removeprefix("module."): value for name, value in gradients.items()}
     assert_same_training((losses, gradients), losses_and_gradients(model, *inputs))
+
+
+@pytest.mark.parametrize("family", ["fcos", "faster_rcnn"])
+def test_restoring_after_fsdp2(family, tmp_path):
+    from torch.distributed.fsdp import FSDPModule, fully_shard
+
+    model, inputs = stock.FAMILIES[family](), stock.batch("cpu")
+    expected = model(*inputs)
+    torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        tridet.accelerate(model)
+        sharded = [model.backbone.body.layer1[0], model.backbone, *([model.rpn] if "rcnn" in family else []), model]
+        for module in sharded:
+            fully_shard(module, mesh=torch.distributed.init_device_mesh("cpu", (1,)))
+        assert "model.transform" in report(model).accelerated
+        assert ("model" in report(model).accelerated) == (family == "fcos")
+        torch.testing.assert_close(model(*inputs), expected)
+        tridet.restore(model)
+        assert all(isinstance(module, FSDPModule) for module in sharded)
+        assert not any("tridet" in base.__module__ for module in model.modules() for base in type(module).__mro__)
+        torch.testing.assert_close(model(*inputs), expected)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("family", ["fcos", "faster_rcnn"])
+def test_threads_share_a_model_from_its_first_call(family):
+    model, (images, _) = stock.FAMILIES[family]().eval().requires_grad_(False), stock.batch("cpu", 1)
+    fast = tridet.accelerate(copy.deepcopy(model))
+    barrier = threading.Barrier(3)
+
+    def detect(_):
+        barrier.wait()
+        return fast(images)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            results = list(pool.map(detect, range(3)))
+    finally:
+        sys.setswitchinterval(interval)
+    for result in results:
+        assert_same_detections(result, model(images))
+
+
+def test_a_module_may_gain_an_attribute_at_any_line_of_a_first_call():
+    """As it does when another thread stores its plans."""
+    model, (images, _) = stock.fcos().eval().requires_grad_(False), stock.batch("cpu", 1)
+    fast = tridet.accelerate(copy.deepcopy(model))
+
+    def interfere(frame, event, _):
+        if "fusion" not in frame.f_globals.get("__name__", ""):
+            return None
+        for attributes in (vars(fast.backbone), vars(fast.head)):
+            if attributes.pop("_other_plans", None) is None and event == "line":
+                attributes["_other_plans"] = 1
+        return interfere
+
+    previous = sys.gettrace()
+    sys.settrace(interfere)
+    try:
+        detections = fast(images)
+    finally:
+        sys.settrace(previous)
+    assert_same_detections(detections, model(images))
 
 
 @pytest.mark.parametrize("family", ["fcos", "retinanet", "faster_rcnn", "mask_rcnn"])

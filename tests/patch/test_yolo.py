@@ -92,7 +92,7 @@ def uses_tridet(criterion, monkeypatch):
 def test_losses_and_gradients_are_ultralytics(name, real, backend, device):
     network = yolo.network(name, CLASSES, device, real)
     theirs = network.init_criterion()
-    assert report(tridet.accelerate(network)) == (BOTH_HEADS if "26" in name else ["criterion"], {})
+    assert report(tridet.accelerate(network)) == (BOTH_HEADS if "26" in name else ["criterion"], {}, {})
     for seed in range(3 if backend == "triton" else 12):
         boxes = (4, 0, 9)[seed % 3]
         network.args.cls = 0.5 + seed
@@ -123,9 +123,9 @@ def test_a_training_batch_takes_few_launches_and_no_sync(real, kernels, device):
 def test_the_line_holds_for_every_training_until_it_is_restored(monkeypatch):
     model = YOLO()
     state = torch.get_rng_state()
-    assert report(model) == ([], {"criterion": "it has not been accelerated"})
+    assert report(model) == ([], {"criterion": "it has not been accelerated"}, {})
     assert tridet.accelerate(tridet.accelerate(model)) is model
-    assert (report(model), len(model.callbacks["on_train_start"])) == ((["criterion"], {}), 1)
+    assert (report(model), len(model.callbacks["on_train_start"])) == ((["criterion"], {}, {}), 1)
     for _ in range(2):
         model.start_training()
         assert uses_tridet(model.model.criterion, monkeypatch)
@@ -183,6 +183,38 @@ def test_other_tasks_are_declined_at_once_and_class_weights_when_training_starts
     model = tridet.accelerate(YOLO())
     with pytest.warns(UserWarning, match="class weights"):
         model.start_training(class_weights=torch.ones(CLASSES))
+
+
+class RTDETRDetectionLoss:
+    def __init__(self, classes):
+        self.nc = classes
+
+
+class Transformer(nn.Module):
+    """Like RT-DETR's network, this has no `nc` until a trainer gives it one."""
+
+    def __init__(self):
+        super().__init__()
+        self.yaml = {"nc": CLASSES}
+
+    def init_criterion(self):
+        return RTDETRDetectionLoss(self.nc)
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=[needs_ultralytics, pytest.mark.slow])])
+def test_rt_detr_is_declined_for_its_loss(real):
+    model = yolo.offline_ultralytics().RTDETR("rtdetr-l.yaml") if real else YOLO()
+    if not real:
+        model.model = Transformer()
+    for given in (model, model.model):
+        with pytest.warns(UserWarning, match="it is a RTDETRDetectionLoss, not the plain detection loss"):
+            tridet.accelerate(given)
+    assert not hasattr(model.model, "nc")
+
+
+def test_a_network_without_its_settings_is_declined_for_that():
+    with pytest.warns(UserWarning, match="`args` has not been set"):
+        tridet.accelerate(yolo.StandIn("yolo11n", CLASSES))
 
 
 def test_changes_during_training_are_followed(monkeypatch):

@@ -27,6 +27,10 @@ def _read_sequence(sequence: nn.Sequential) -> Chain | None:
 
 
 class FusedSequential(Swapped, nn.Sequential):
+    def networks(self) -> list[Network]:
+        chain = _read_sequence(self)
+        return chain.networks() if chain else []
+
     def forward(self, input: Tensor) -> Tensor:
         chain = planned(self, _read_sequence) if is_batch(input) else None
         return super().forward(input) if chain is None else laid_out_like(input, chain([input])[0])
@@ -49,6 +53,9 @@ def _read_stages(getter: IntermediateLayerGetter) -> list[tuple[str, Chain]] | N
 
 
 class FusedLayerGetter(Swapped, IntermediateLayerGetter):
+    def networks(self) -> list[Network]:
+        return [network for _, chain in _read_stages(self) or [] for network in chain.networks()]
+
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         stages = planned(self, _read_stages) if is_batch(x) else None
         if stages is None:
@@ -84,6 +91,10 @@ def _read_whole(backbone: BackboneWithFPN) -> tuple[Network, list[str]] | None:
 
 
 class FusedBackboneWithFPN(Swapped, BackboneWithFPN):
+    def networks(self) -> list[Network]:
+        whole = _read_whole(self)
+        return [whole[0]] if whole else []
+
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         # With many processes, each stage is its own node, whose gradients travel while the next one's are computed.
         whole = (
@@ -108,12 +119,21 @@ def _run_block(module: BasicBlock | Bottleneck, x: Tensor, stock: type[nn.Module
     return stock.forward(module, x) if network is None else laid_out_like(x, network([x])[0])
 
 
+def _block_networks(module: BasicBlock | Bottleneck) -> list[Network]:
+    network = _read_lone_block(module)
+    return [network] if network else []
+
+
 class FusedBasicBlock(Swapped, BasicBlock):
+    networks = _block_networks
+
     def forward(self, x: Tensor) -> Tensor:
         return _run_block(self, x, BasicBlock)
 
 
 class FusedBottleneck(Swapped, Bottleneck):
+    networks = _block_networks
+
     def forward(self, x: Tensor) -> Tensor:
         return _run_block(self, x, Bottleneck)
 

@@ -30,6 +30,12 @@ class Head:
             self.towers = [Chain([tower]) for tower in towers]
             self.predictors = [(predictor.tower, Chain(predictor.modules)) for predictor in predictors]
 
+    def networks(self) -> list[Network]:
+        if self.network is not None:
+            return [self.network]
+        chains = [*self.towers, *[chain for _, chain in self.predictors]]
+        return [network for chain in chains for network in chain.networks()]
+
     def __call__(self, levels: Sequence[Tensor]) -> list[Levels]:
         if self.network is not None:
             return self.network.on_levels(levels)
@@ -46,7 +52,7 @@ def _as_network(towers: Sequence[nn.Module], predictors: Sequence[Predictor]) ->
     return builder.network(values) if whole else None
 
 
-def _read_fcos(head: Any, centerness_tower: str, rectify: bool) -> Head:
+def read_fcos_head(head: Any, centerness_tower: str, rectify: bool) -> Head:
     classifier, regressor = head.classification_head, head.regression_head
     predictors = [
         Predictor(0, [classifier.cls_logits]),
@@ -61,11 +67,11 @@ def fcos_outputs(
     head: nn.Module, features: Sequence[Tensor], centerness_tower: str = "box", rectify: bool = False
 ) -> tuple[Levels, Levels, Levels | None]:
     """An `FCOSHead`'s class logits; its distances, after a ReLU if `rectify`; and its center-ness logits, if any."""
-    logits, distances, *centerness = planned(head, _read_fcos, centerness_tower, rectify)(features)
+    logits, distances, *centerness = planned(head, read_fcos_head, centerness_tower, rectify)(features)
     return logits, distances, centerness[0] if centerness else None
 
 
-def _read_retinanet(head: Any) -> Head:
+def read_retinanet_head(head: Any) -> Head:
     classifier, regressor = head.classification_head, head.regression_head
     predictors = [Predictor(0, [classifier.cls_logits]), Predictor(1, [regressor.bbox_reg])]
     return Head([classifier.conv, regressor.conv], predictors)
@@ -73,4 +79,4 @@ def _read_retinanet(head: Any) -> Head:
 
 def retinanet_outputs(head: nn.Module, features: Sequence[Tensor]) -> list[Levels]:
     """A `RetinaNetHead`'s class logits and deltas."""
-    return planned(head, _read_retinanet)(features)
+    return planned(head, read_retinanet_head)(features)

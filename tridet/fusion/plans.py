@@ -83,9 +83,8 @@ class _Plans:
 
 def _copy(attributes: dict[str, Any]) -> dict[str, Any]:
     """With copies of public dicts too, such as a getter's `return_layers`."""
-    return {
-        name: dict(value) if type(value) is dict and name[0] != "_" else value for name, value in attributes.items()
-    }
+    copied = attributes.copy()  # in one step, since another thread's first call may add its plans meanwhile
+    return {name: dict(value) if type(value) is dict and name[0] != "_" else value for name, value in copied.items()}
 
 
 class _Anything:

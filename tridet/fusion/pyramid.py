@@ -60,6 +60,10 @@ def _read(pyramid: FeaturePyramidNetwork, count: int) -> Network | None:
 
 
 class FusedFeaturePyramidNetwork(Swapped, FeaturePyramidNetwork):
+    def networks(self) -> list[Network]:
+        network = _read(self, len(self.inner_blocks))
+        return [network] if network else []
+
     def forward(self, x: dict[str, Tensor]) -> dict[str, Tensor]:
         inputs = list(x.values())
         if not all(map(is_batch, inputs)):

@@ -32,7 +32,7 @@ def _is_stock_block(block: Any) -> bool:
     return _is_square(block[0], 3) and can_bypass(block[1], nn.ReLU)
 
 
-def _read(head: RPNHead) -> Head | None:
+def read_rpn_head(head: RPNHead) -> Head | None:
     """None unless it is as torchvision builds it."""
     stock = (
         can_bypass(head, RPNHead)
@@ -54,7 +54,7 @@ class RPNOutputs:
     def __init__(self, head: RPNHead, features: Sequence[Tensor], samples: int) -> None:
         self.head = head
         self.features = same_dtype(features)
-        self.fused = planned(head, _read) if type(head) is RPNHead else None
+        self.fused = planned(head, read_rpn_head) if type(head) is RPNHead else None
         self.patch_size = 2 * len(head.conv) + 1 if self.fused else 1
         cells = sum(level.shape[2] * level.shape[3] for level in features)
         self.sparse = self.fused is not None and samples * self.patch_size**2 <= 2 * cells

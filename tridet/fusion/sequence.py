@@ -48,6 +48,9 @@ class Chain:
                 self.parts.append((rest[0], holds_foreign(rest[0])))
                 rest = rest[1:]
 
+    def networks(self) -> list[Network]:
+        return [part for part, _ in self.parts if isinstance(part, Network)]
+
     def __call__(self, levels: Sequence[Tensor]) -> list[Tensor]:
         for part, needs_nchw in self.parts:
             if isinstance(part, nn.Module):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as hooks
 
+from tridet.fusion.executor.network import Network
 from tridet.fusion.replaced import replaced_function
 
 PLANS = "_tridet_plans"  # the attribute in which `plans.planned` keeps them
@@ -17,9 +18,22 @@ PLANS = "_tridet_plans"  # the attribute in which `plans.planned` keeps them
 class Swapped:
     """First base of every such subclass; the second is the stock class."""
 
+    def networks(self) -> list[Network]:
+        """The networks of fused convolutions that its own `forward` would run now."""
+        return []
+
     def unswap(self) -> None:
         """Become the stock class again. A subclass that keeps state on the instance extends this to drop it."""
-        self.__class__ = type(self).__bases__[1]
+        self.__class__ = _unswapped(type(self))
+
+
+def _unswapped(kind: type) -> type:
+    """The stock class. A class that was derived from a swapped one, as by FSDP2, is derived anew from the stock one."""
+    if not issubclass(kind, Swapped):
+        return kind
+    if kind.__bases__[0] is Swapped:
+        return kind.__bases__[1]
+    return type(kind.__name__, tuple(map(_unswapped, kind.__bases__)), dict(vars(kind)))
 
 
 def swap(module: nn.Module, fast: type[Swapped]) -> bool:
@@ -43,7 +57,8 @@ def has_own_methods(module: object, *ignored: str) -> bool:
         # PyTorch 2.11 cannot list an instance's dict. `getattr` comes first, since it makes the compiler guard a name.
         names = [name for name in _methods(kind) if callable(getattr(module, name)) and name in module.__dict__]
     else:
-        names = [name for name, value in vars(module).items() if callable(value) and hasattr(kind, name)]
+        attributes = vars(module).copy()  # another thread's first call may add its plans meanwhile
+        names = [name for name, value in attributes.items() if callable(value) and hasattr(kind, name)]
     return any(name != "_compiled_call_impl" and name not in ignored for name in names)
 
 
@@ -53,8 +68,9 @@ def _methods(kind: type) -> tuple[str, ...]:
 
 
 def stock_class(part: object) -> type:
-    """The class that `part` had before any swap."""
-    return type(part).__bases__[1] if isinstance(part, Swapped) else type(part)
+    """The class that `part` had before it was swapped. A class that someone else derived later counts as it is."""
+    kind = type(part)
+    return kind.__bases__[1] if isinstance(part, Swapped) and kind.__bases__[0] is Swapped else kind
 
 
 def is_watched(module: nn.Module) -> bool:

@@ -13,7 +13,8 @@ from tridet import ops
 from tridet.core.structures import Detections
 from tridet.detection import stock
 from tridet.detection.dense import fcos_detections, retinanet_detections
-from tridet.fusion.heads import fcos_outputs, retinanet_outputs
+from tridet.fusion.executor.network import Network
+from tridet.fusion.heads import fcos_outputs, read_fcos_head, read_retinanet_head, retinanet_outputs
 from tridet.fusion.swap import Swapped
 from tridet.patch.torchvision.anchors import FastAnchorGenerator
 from tridet.patch.torchvision.inputs import Inputs, prepare, run_backbone
@@ -59,6 +60,9 @@ class FastFCOS(Swapped, fcos.FCOS):
         square = all(cell == ((-cell[0][2],) * 2 + (cell[0][2],) * 2,) for cell in self.anchor_generator.cells())
         return None if square else "its anchors are not one square per location"
 
+    def networks(self) -> list[Network]:
+        return [] if self.why_left_alone() else read_fcos_head(self.head, "box", True).networks()
+
     def forward(self, images: list[Tensor], targets: Dicts | None = None) -> dict[str, Tensor] | Dicts:
         return super().forward(images, targets) if stands_aside(self) else _forward(self, images, targets)
 
@@ -75,6 +79,9 @@ class FastRetinaNet(Swapped, retinanet.RetinaNet):
     def why_left_alone(self) -> str | None:
         reason = find_custom_part(self, _RETINANET_PARTS)
         return reason or self.anchor_generator.why_left_alone()
+
+    def networks(self) -> list[Network]:
+        return [] if self.why_left_alone() else read_retinanet_head(self.head).networks()
 
     def forward(self, images: list[Tensor], targets: Dicts | None = None) -> dict[str, Tensor] | Dicts:
         return super().forward(images, targets) if stands_aside(self) else _forward(self, images, targets)

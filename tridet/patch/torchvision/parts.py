@@ -49,7 +49,11 @@ def find_custom_part(owner: nn.Module, parts: Mapping[str, type] | None = None) 
 
 def stands_aside(module: Any) -> bool:
     """Whether a swapped module must run torchvision's code this time. If so the user is told why."""
-    if reason := module.why_left_alone():
+    return warn_if_left_alone(module, module.why_left_alone())
+
+
+def warn_if_left_alone(module: nn.Module, reason: str | None) -> bool:
+    if reason:
         warnings.warn(f"tridet leaves {stock_class(module).__name__} alone: {reason}", stacklevel=1)
     return bool(reason)
 

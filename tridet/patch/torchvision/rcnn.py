@@ -9,20 +9,33 @@ from torchvision.models.detection import FasterRCNN, KeypointRCNN, MaskRCNN
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 
-from tridet.fusion.swap import Swapped, stock_class
+from tridet.fusion.swap import Swapped
 from tridet.ops.layers.pad_targets import ANY_LABEL
 from tridet.patch.torchvision.inputs import prepare, run_backbone
-from tridet.patch.torchvision.parts import find_custom_part, is_ready, stands_aside
+from tridet.patch.torchvision.parts import find_custom_part, is_ready, warn_if_left_alone
 from tridet.patch.torchvision.roi_heads import FastRoIHeads
 from tridet.patch.torchvision.rpn import FastRegionProposalNetwork
 from tridet.patch.torchvision.transform import Dicts
 
 
+def _why_stages_are_called(model: Any) -> str | None:
+    """Why torchvision's `forward` must call the two stages. A stage that is left alone warns of that itself."""
+    if not is_ready(model.rpn, FastRegionProposalNetwork):
+        return "its rpn is left alone, or has hooks"
+    if not is_ready(model.roi_heads, FastRoIHeads):
+        return "its roi_heads is left alone, or has hooks"
+    same_mode = model.training == model.rpn.training == model.roi_heads.training
+    return None if same_mode else "only some of its stages are in training mode"
+
+
+def _why_left_alone(model: Any) -> str | None:
+    return _why_stages_are_called(model) or find_custom_part(model)
+
+
 def _forward(model: Any, images: list[Tensor], targets: Dicts | None = None) -> dict[str, Tensor] | Dicts:
     rpn, heads = model.rpn, model.roi_heads
-    ready = is_ready(rpn, FastRegionProposalNetwork) and is_ready(heads, FastRoIHeads)
-    if not (ready and model.training == rpn.training == heads.training) or stands_aside(model):
-        return stock_class(model).forward(model, images, targets)  # type: ignore[attr-defined]
+    if _why_stages_are_called(model) or warn_if_left_alone(model, find_custom_part(model)):
+        return super(Swapped, model).forward(images, targets)  # type: ignore[misc]
     predictor = heads.box_predictor
     classes = type(predictor) is FastRCNNPredictor and getattr(predictor.cls_score, "out_features", None)
     batch, inputs = prepare(model, images, targets, labels=range(ANY_LABEL.start, classes or ANY_LABEL.stop))
@@ -39,22 +52,22 @@ def _forward(model: Any, images: list[Tensor], targets: Dicts | None = None) -> 
 
 class FastGeneralizedRCNN(Swapped, GeneralizedRCNN):
     forward = _forward
-    why_left_alone = find_custom_part
+    why_left_alone = _why_left_alone
 
 
 class FastFasterRCNN(Swapped, FasterRCNN):
     forward = _forward
-    why_left_alone = find_custom_part
+    why_left_alone = _why_left_alone
 
 
 class FastMaskRCNN(Swapped, MaskRCNN):
     forward = _forward
-    why_left_alone = find_custom_part
+    why_left_alone = _why_left_alone
 
 
 class FastKeypointRCNN(Swapped, KeypointRCNN):
     forward = _forward
-    why_left_alone = find_custom_part
+    why_left_alone = _why_left_alone
 
 
 DETECTORS = (FastGeneralizedRCNN, FastFasterRCNN, FastMaskRCNN, FastKeypointRCNN)

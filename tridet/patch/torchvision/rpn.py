@@ -10,8 +10,9 @@ from torchvision.models.detection.rpn import RegionProposalNetwork
 from tridet.core.structures import Proposals
 from tridet.detection import stock
 from tridet.detection.rpn import rpn_losses, rpn_proposals
+from tridet.fusion.executor.network import Network
 from tridet.fusion.replaced import is_stock
-from tridet.fusion.rpn_head import RPNOutputs
+from tridet.fusion.rpn_head import RPNOutputs, read_rpn_head
 from tridet.fusion.swap import Swapped
 from tridet.patch.torchvision.anchors import FastAnchorGenerator
 from tridet.patch.torchvision.inputs import Inputs
@@ -35,6 +36,10 @@ class FastRegionProposalNetwork(Swapped, RegionProposalNetwork):
         if not is_stock("box_iou", self.box_similarity):
             return "its box_similarity is custom"
         return reason or self.anchor_generator.why_left_alone()
+
+    def networks(self) -> list[Network]:
+        head = None if self.why_left_alone() else read_rpn_head(self.head)
+        return head.networks() if head else []
 
     def forward(
         self, images: ImageList, features: dict[str, Tensor], targets: Dicts | None = None

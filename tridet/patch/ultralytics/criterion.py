@@ -5,6 +5,8 @@ A `YOLO` builds a new network for each training, so it gets a callback. A networ
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import operator
 import warnings
 from collections.abc import Mapping
@@ -98,7 +100,7 @@ def _hook(criterion: Any) -> dict[str, str | None]:
 def _why_left_alone(head: Any) -> str | None:
     if hook := _hook_of(head):
         return hook.why_left_alone()
-    return (None if head is None else Hook(head).reason) or "it has not been accelerated"
+    return Hook(head).reason or "it has not been accelerated"
 
 
 def _on_train_start(trainer: Any) -> None:
@@ -111,10 +113,17 @@ def _forecast(yolo: Any) -> dict[str, str | None]:
     """What the next training would do, tried on a criterion that is then dropped."""
     if yolo.task != "detect":
         return {"criterion": f"the model's task is {yolo.task}, not detect"}
+    return _try_new_criterion(find_network(yolo))
+
+
+def _try_new_criterion(network: Any) -> dict[str, str | None]:
+    trial = copy.copy(network)
+    if not hasattr(trial, "nc"):  # a trainer would set it, and RT-DETR's criterion needs it
+        trial.nc = getattr(network, "yaml", {}).get("nc")
     try:
-        criterion = find_network(yolo).init_criterion()
-    except AttributeError as error:  # only a trainer gives the network all its settings
-        return {"criterion": f"it cannot be built before training ({error!r})"}
+        criterion = trial.init_criterion()
+    except AttributeError as error:
+        return {"criterion": f"it cannot be built yet, since `{error.name}` has not been set"}
     return _hook(criterion)
 
 
@@ -126,15 +135,20 @@ def accelerate(model: Any) -> dict[str, str | None]:
         return reasons(model)
     network = find_network(model)
     if getattr(network, "criterion", None) is None:
-        network.criterion = network.init_criterion()
-    return _hook(network.criterion)
+        with contextlib.suppress(AttributeError):  # `reasons` names the setting that is missing
+            network.criterion = network.init_criterion()
+    return reasons(model) if getattr(network, "criterion", None) is None else _hook(network.criterion)
 
 
 def reasons(model: Any) -> dict[str, str | None]:
     """What `accelerate` gives, for the model as it is now. Nothing is changed."""
-    heads = _heads(getattr(find_network(model), "criterion", None))
+    network = find_network(model)
+    criterion = getattr(network, "criterion", None)
+    heads = _heads(criterion)
     if _is_yolo(model) and _on_train_start in model.callbacks[_EVENT] and not any(map(_hook_of, heads.values())):
         return _forecast(model)
+    if criterion is None:
+        return {path: reason or "it has not been accelerated" for path, reason in _try_new_criterion(network).items()}
     return {path: _why_left_alone(head) for path, head in heads.items()}
 
 
