@@ -14,19 +14,17 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.modules import module as hooks
 
 from tridet.fusion.replaced import replaced_function
 from tridet.fusion.swap import PLANS, is_foreign
+from tridet.runtime.torch_internals import GLOBAL_HOOK_DICTS, KNOWS_MODULE_DICTS, child_modules, module_dicts
 
 Plan = TypeVar("Plan")
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_INNER_DICTS = ("_modules", "_parameters", "_buffers", *_HOOKS)
 
 
 def planned(owner: nn.Module, read: Callable[..., Plan], *options: Hashable) -> Plan:
     """`read(owner, *options)`, from the last call if it still holds. The plan must not refer to `owner` itself."""
-    if torch.compiler.is_compiling():  # the compiler keeps its own guards
+    if torch.compiler.is_compiling() or not KNOWS_MODULE_DICTS:  # the compiler keeps its own guards
         return read(owner, *options)
     attributes = vars(owner)
     plans = attributes.get(PLANS)
@@ -50,12 +48,11 @@ class _Plans:
         self.classes = list({type(owner), *self.types})
         self.replaced = list(map(replaced_function, self.classes))
 
-        known = [vars(part) for part in self.parts if not is_foreign(part)]
-        self.live = known + [part._modules for part in self.parts if is_foreign(part)]
+        known = [part for part in self.parts if not is_foreign(part)]
+        self.live = [*map(vars, known)] + [child_modules(part) for part in self.parts if is_foreign(part)]
         self.copies = list(map(_copy, self.live))
         # The copies hold these very dicts, so what is in them is checked apart.
-        inner = [own[name] for own in (vars(owner), *known) for name in _INNER_DICTS]
-        inner += [getattr(hooks, "_global" + name) for name in _HOOKS]
+        inner = [*GLOBAL_HOOK_DICTS, *chain.from_iterable(map(module_dicts, (owner, *known)))]
         self.empty = [own for own in inner if not own]
         self.filled = [own for own in inner if own]
         self.names = list(chain.from_iterable(self.filled))

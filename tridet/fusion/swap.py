@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import torch
 from torch import nn
-from torch.nn.modules import module as hooks
 
 from tridet.fusion.executor.network import Network
 from tridet.fusion.replaced import replaced_function
+from tridet.runtime.torch_internals import child_modules, has_hooks
 
 PLANS = "_tridet_plans"  # the attribute in which `plans.planned` keeps them
 
@@ -75,17 +75,7 @@ def stock_class(part: object) -> type:
 
 def is_watched(module: nn.Module) -> bool:
     """Whether anything would notice if `module` were not called."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or hooks._global_forward_hooks
-        or hooks._global_forward_pre_hooks
-        or hooks._global_backward_hooks
-        or hooks._global_backward_pre_hooks
-        or "forward" in module.__dict__
-    )
+    return has_hooks(module) or "forward" in module.__dict__
 
 
 def can_bypass(module: nn.Module, *types: type) -> bool:
@@ -105,4 +95,5 @@ def is_foreign(module: object) -> bool:
 
 def holds_foreign(module: nn.Module) -> bool:
     """Whether it is or holds such a module, which may `view` its input in a way that only NCHW allows."""
-    return is_foreign(module) or any(holds_foreign(part) for part in module._modules.values() if part is not None)
+    children = child_modules(module).values()
+    return is_foreign(module) or any(holds_foreign(child) for child in children if child is not None)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tridet.fusion.executor.plan import Plan, PlannedStep
+from tridet.runtime.torch_internals import in_dispatch_mode
 from tridet_kernels.layers.canvas import Layout, dense_maps, layout_of
 from tridet_kernels.layers.canvas_epilogue import canvas_epilogue_backward, pack, unpack
 from tridet_kernels.layers.epilogue import epilogue_backward
@@ -52,7 +53,7 @@ def network_backward(
     to_folded: list[Tensor | None] = [None] * len(plan.steps)
     partial_sums: list[tuple[Any, Tensor]] = []  # by step, for its vectors
     before_relu: set[int] = set()  # the values whose gradients have already gone back through their ReLU
-    watched = torch._C._len_torch_dispatch_stack()
+    watched = in_dispatch_mode()
 
     for index in reversed(range(len(plan.steps))):
         planned = plan.steps[index]

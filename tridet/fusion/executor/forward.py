@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tridet.fusion.executor.backward import CHANNELS_LAST, Maps, Trace, network_backward
 from tridet.fusion.executor.plan import Plan, PlannedStep, signature
+from tridet.runtime.torch_internals import in_dispatch_mode
 from tridet_kernels.layers.canvas import dense_maps, layout_of
 from tridet_kernels.layers.canvas_epilogue import canvas_epilogue, pack, unpack
 from tridet_kernels.layers.epilogue import epilogue
@@ -57,7 +58,7 @@ def network(
     folded, terms = plan.folding.forward()
     values = [[level] for level in maps] if layout is None else [pack(plan.site, maps, layout)]
     # A dispatch mode, such as selective checkpointing, must see every convolution, and may keep its result.
-    watched = bool(torch._C._len_torch_dispatch_stack())
+    watched = bool(in_dispatch_mode())
     kept: list[Any] = [folded, terms]
     trace = Trace(plan, layout, {}, {}, {})
 

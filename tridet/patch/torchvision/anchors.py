@@ -15,16 +15,17 @@ from tridet.detection.rpn import torchvision_steps
 from tridet.fusion.swap import Swapped
 from tridet.ops.anchors.anchor_grid import CellAnchors
 from tridet.patch.torchvision.parts import find_custom_part
+from tridet.runtime.torch_internals import version_of
 
 
 class _Stamp(NamedTuple):
     tensor: Tensor
-    version: int | None
+    version: object
 
 
-def _version(tensor: Tensor) -> int | None:
+def _version(tensor: Tensor) -> object:
     """How often it was changed in place, where PyTorch can tell."""
-    return None if torch.compiler.is_compiling() or tensor.is_inference() else tensor._version
+    return None if torch.compiler.is_compiling() or tensor.is_inference() else version_of(tensor)
 
 
 def _is_unchanged(tensor: Tensor, stamp: object) -> bool:

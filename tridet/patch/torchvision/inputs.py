@@ -93,8 +93,9 @@ class Inputs:
 @torch.compiler.disable
 def prepare(model: Any, images: Sequence[Tensor], targets: Dicts | None, labels: range) -> tuple[ImageList, Inputs]:
     if model.training:
-        torch._assert(targets is not None, "targets should not be none when in training mode")
-        for target in targets or ():
+        if targets is None:
+            raise AssertionError("targets should not be none when in training mode")
+        for target in targets:
             boxes = target["boxes"]
             if not isinstance(boxes, Tensor):  # torchvision's own errors
                 raise AssertionError(f"Expected target boxes to be of type Tensor, got {type(boxes)}.")

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten
 
 from tridet.patch.ultralytics.loss import Losses, Rule, candidate_rules, fused_loss
+from tridet.runtime.nested import map_tensors, tensors_in
 
 _TOLERANCE = 1e-3
 _GAINS = SimpleNamespace(box=7.0, cls=0.6, dfl=1.3)  # the user's own could be zero, and hide a difference
@@ -97,9 +97,8 @@ def _results(loss: Callable[[Any, Any], Losses], preds: dict[str, Any], batch: d
 
 
 def _agree(ours: tuple[Any, ...], theirs: tuple[Any, ...]) -> bool:
-    found, found_form = tree_flatten(ours)
-    expected, expected_form = tree_flatten(theirs)
-    return found_form == expected_form and all(map(_close, found, expected))
+    same_nesting = map_tensors(lambda _: None, ours) == map_tensors(lambda _: None, theirs)
+    return same_nesting and all(map(_close, tensors_in(ours), tensors_in(theirs)))
 
 
 def _close(found: Tensor, expected: Tensor) -> bool:
