@@ -39,7 +39,7 @@ def test_copies_calling_twice_and_restoring(family):
     assert list(fast.state_dict()) == list(model.state_dict())
     assert not report(stock.FAMILIES[family]()).accelerated  # nothing global changed
     for other in (copy.deepcopy(fast), copy.copy(fast), pickle.loads(pickle.dumps(fast))):
-        assert report(other) == report(fast)
+        assert report(other.train()) == report(fast.train())
         assert_equivalent(other, model)
     assert b"tridet" not in pickle.dumps(tridet.restore(fast))
     assert [type(module) for module in fast.modules()] == [type(module) for module in model.modules()]
