@@ -25,7 +25,7 @@ Lengths = list[int | None]  # of some `Input`s: None for one that is not a list
 
 
 class BaseOp(ABC):
-    """What `Op` and `CompositeOp` share. `Op` describes the arguments; here `launcher` is a full dotted path."""
+    """What `Op` and `CompositeOp` share. `Op` describes the arguments; here the launchers are full dotted paths."""
 
     def __init__(
         self,
@@ -33,8 +33,11 @@ class BaseOp(ABC):
         reference: Callable[..., Results],
         differentiable: Sequence[str],
         saved: Sequence[str] | None = None,
+        backward_launcher: str | None = None,
     ) -> None:
-        self.module, _, self.name = launcher.rpartition(".")
+        self.name = launcher.rpartition(".")[2]
+        self._launcher_path = launcher
+        self._backward_launcher_path = backward_launcher or f"{launcher}_backward"
         self.reference = reference
         parameters = inspect.signature(reference).parameters.values()
         self.inputs = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
@@ -76,11 +79,16 @@ class BaseOp(ABC):
 
     @functools.cached_property
     def launcher(self) -> Callable[..., Any]:
-        return getattr(importlib.import_module(self.module), self.name)
+        return _imported(self._launcher_path)
 
     @functools.cached_property
     def backward_launcher(self) -> Callable[..., Any]:
-        return getattr(importlib.import_module(self.module), f"{self.name}_backward")
+        return _imported(self._backward_launcher_path)
+
+
+def _imported(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(module), name)
 
 
 def suits_kernels(inputs: Sequence[Input]) -> bool:

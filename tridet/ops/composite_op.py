@@ -17,7 +17,7 @@ class CompositeOp(BaseOp):
     """Like `Op`, but not registered with PyTorch: tracers see the reference, and dispatch modes each inner call.
 
     The first input is a list of tensors. The launchers allocate what they return: `launcher(*inputs, **options)` gives
-    a named tuple with a field `trace`, and `launcher_backward(upstream, *saved, trace=trace, **options)` the gradients.
+    a named tuple with a field `trace`, and `backward_launcher(upstream, *saved, trace=trace, **options)` the gradients.
     """
 
     def __call__(self, *inputs: Any, **options: Any) -> Results:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tridet.fusion.executor import reference
 from tridet.fusion.executor.reference import FrozenNorm, GroupNorm, Step
-from tridet.ops.layout import as_channels_last
 from tridet.ops.composite_op import CompositeOp
+from tridet.ops.layout import as_channels_last
 from tridet.runtime.torch_internals import is_transformed
 
 __all__ = ["FrozenNorm", "GroupNorm", "Network", "Step", "compute_dtype"]
