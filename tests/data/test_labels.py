@@ -9,6 +9,9 @@ from tridet.data import DataError, load_dataset
 BOX = "0 .375 .5 .5 .5"  # [10, 10, 50, 30]
 
 
+ROTATION = "<attributes><attribute><name>rotation</name><value>{}</value></attribute></attributes>"
+
+
 def yolo_dataset(tmp_path, rows, **files):
     return load_dataset(write(tmp_path, {"a.jpg": None, "a.txt": rows, "classes.txt": "cat\n"} | files))
 
@@ -106,3 +109,23 @@ def test_fractions_in_place_of_pixels_are_refused(tmp_path, boxes):
 def test_a_coco_polygon_without_a_box_gives_its_bounds(tmp_path):
     polygons = [[10, 10, 30, 15, 20, 30], [40, 12, 50, 12, 45, 20]]
     assert coco_dataset(tmp_path, [{"bbox": [], "segmentation": polygons}]).split().boxes.tolist() == [[10, 10, 50, 30]]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.txt": "0 .1 .1 .5 .2 .3 .6\n0 .1 .1 .5 .1 .5 .6 .2 .7"},
+        {"l.json": coco_of([[{"bbox": [], "segmentation": [[10, 10, 30, 15, 20, 30]]}]])},
+        {"l.json": coco_of([[{"bbox": [20, 15, 30, 10], "attributes": {"rotation": 30}}]])},
+        {"a.xml": voc("b").replace("</object>", "<polygon><x1>0</x1><y1>0</y1></polygon></object>")},
+        {"a.xml": voc("b").replace("</object>", ROTATION.format(30) + "</object>")},
+    ],
+)
+def test_polygons_and_rotated_boxes_get_a_note(tmp_path, files):
+    notes = load_dataset(write(tmp_path, files | {"a.jpg": None})).notes
+    assert any("polygons or rotated boxes are read as the upright boxes" in note for note in notes)
+
+
+def test_a_rotation_of_zero_gets_no_note(tmp_path):
+    files = {"a.xml": voc("b").replace("</object>", ROTATION.format(0) + "</object>"), "a.jpg": None}
+    assert load_dataset(write(tmp_path, files)).notes == ()

@@ -311,6 +311,17 @@ def test_a_listed_image_without_labels_is_background_or_missing(tmp_path):
         checked(write(tmp_path, {"val.txt": "b\nd"}))
 
 
+@pytest.mark.parametrize("form", ["voc", "yolo", "data.yaml"])
+def test_lists_may_give_the_earlier_name_of_their_folder(tmp_path, form):
+    files = each("abc", "{}.jpg") | (each("abc", "{}.xml", voc) if form == "voc" else each("abc", "{}.txt", yolo))
+    if form == "data.yaml":
+        files[form] = "train: train.txt\nval: val.txt\nnames: [cat, dog]"
+    write(tmp_path, files | {"train.txt": "old_name/a.jpg\nold_name/b.jpg", "val.txt": "old_name/c.jpg"})
+    assert members(checked(tmp_path)) == {"train": "ab", "val": "c"}
+    with pytest.raises(DataError, match="cam_b"):
+        checked(write(tmp_path, {"val.txt": "cam_b/c.jpg"}))
+
+
 def test_a_listed_name_that_two_images_have_is_refused(tmp_path):
     with pytest.raises(DataError, match=r"val\.txt: 'a' could be .*cam_a.* or .*cam_b"):
         load_dataset(write(tmp_path, beside("voc", cam_a="ab", cam_b="ac") | {"val.txt": "a"}))

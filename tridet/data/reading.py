@@ -26,6 +26,7 @@ from tridet.data.formats.coco import read_coco
 from tridet.data.formats.voc import read_voc
 from tridet.data.formats.yolo import read_yolo_folders, read_yolo_manifest
 from tridet.data.identity import identities
+from tridet.data.merging import merge_datasets
 from tridet.data.records import Listing, Record, build_split, check_box_count
 from tridet.data.split import Split
 
@@ -53,7 +54,7 @@ def _garbage_collection_paused() -> Iterator[None]:
 
 @_garbage_collection_paused()
 def load_dataset(
-    path: StrPath,
+    path: StrPath | Sequence[StrPath],
     *,
     train_splits: Sequence[str] = (),
     val_split: str | None = None,
@@ -64,16 +65,47 @@ def load_dataset(
     """Read and check the COCO, Pascal VOC or YOLO labels of a data set's folder or annotation file.
 
     Args:
+        path: Several are read as one data set, with their classes matched by name.
         train_splits: The splits to train on, such as `trainval` or `VOC2012/trainval`, in place of `train`.
         val_split: The split to validate on, in place of `val`.
         prefer_trainval: If neither is given and the data has `trainval` and `test`, take those, as papers on VOC do.
         skip_unreadable: Check every image now, and leave out those that are missing or cannot be used.
         deduplicate: Count a repeated box once, and do not train on a copy of a validation or test image.
     """
-    absolute = os.path.abspath(os.path.expanduser(path))
-    if not os.path.exists(absolute):
-        raise DataError(f"there is no data set at {path}: no such file or folder")
+    paths: dict[str, str] = {}  # by the real path, so that a data set that is given twice is read once
+    for given in [path] if isinstance(path, str | os.PathLike) else path:
+        absolute = os.path.abspath(os.path.expanduser(given))
+        if not os.path.exists(absolute):
+            raise DataError(f"there is no data set at {given}: no such file or folder")
+        paths.setdefault(os.path.realpath(absolute), absolute)
+    if not paths:
+        raise DataError("no data set was given")
     train_splits = [train_splits] if isinstance(train_splits, str) else list(train_splits)
+    choice = (train_splits, val_split, prefer_trainval, skip_unreadable, deduplicate)
+    parts = []
+    for absolute in paths.values():
+        try:
+            parts.append(_load_one(absolute, *choice))
+        except DataError as error:
+            if len(paths) > 1 and absolute not in str(error):
+                raise DataError(f"{absolute}: {error}") from None
+            raise
+    if len(parts) == 1:
+        return parts[0]
+    merged = merge_datasets(parts)
+    notes = list(merged.notes)
+    splits = _without_overlap(dict(merged.splits), notes, deduplicate)
+    return replace(merged, splits=splits, notes=tuple(map(printable, notes)))
+
+
+def _load_one(
+    absolute: str,
+    train_splits: Sequence[str],
+    val_split: str | None,
+    prefer_trainval: bool,
+    skip_unreadable: bool,
+    deduplicate: bool,
+) -> Dataset:
     labels = _read_labels(absolute, [*train_splits, val_split or ""])
     has_both = {"trainval", "test"} <= {listing.split for listing in labels.listings}
     if prefer_trainval and has_both and not train_splits and val_split is None:
@@ -122,6 +154,11 @@ def _build(
     for role, group in chosen.items():
         own = {classes.spellings.get(name, name): number for ids in class_lists(group) for name, number in ids.items()}
         records = _records(labels.format, group)
+        if outlines := [record.source for record in records for box in record.boxes if box.is_bounds]:
+            labels.notes.append(
+                f"{role}: {len(outlines)} polygons or rotated boxes are read as the upright boxes around them, "
+                f"first in {outlines[0]}"
+            )
         if deduplicate:
             records = _each_box_once(records, labels.notes)
         splits[role] = build_split(role, records, own_ids(classes.ids, own), classes.spellings)

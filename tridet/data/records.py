@@ -27,9 +27,10 @@ class Box(NamedTuple):
     area: float = 0.0  # 0 stands for width times height
     crowd: bool = False
     difficult: bool = False
+    is_bounds: bool = False  # of a polygon or a rotated box
 
 
-_BOX_COLUMNS = np.dtype(list(zip(Box._fields, ["f8", "f8", "f8", "f8", "O", "f8", "?", "?"])))
+_BOX_COLUMNS = np.dtype(list(zip(Box._fields, ["f8", "f8", "f8", "f8", "O", "f8", "?", "?", "?"])))
 
 
 class Record(NamedTuple):

@@ -14,6 +14,9 @@ from numpy.typing import ArrayLike, NDArray
 
 Id = int | str
 
+_IMAGE_FIELDS = ("sizes", "dropped", "clipped")
+_BOX_FIELDS = ("boxes", "labelled", "areas", "labels", "crowd", "difficult")
+
 
 def id_key(value: object) -> str:
     """One spelling for ids that mean the same: 1, 1.0 and "1"."""
@@ -113,11 +116,8 @@ class Split:
             ids=Strings(self.ids[index] for index in images),
             files=Strings(self.files[index] for index in images),
             starts=starts,
-            **{field: getattr(self, field)[images] for field in ("sizes", "dropped", "clipped")},
-            **{
-                field: getattr(self, field)[rows]
-                for field in ("boxes", "labelled", "areas", "labels", "crowd", "difficult")
-            },
+            **{field: getattr(self, field)[images] for field in _IMAGE_FIELDS},
+            **{field: getattr(self, field)[rows] for field in _BOX_FIELDS},
         )
 
     def fingerprint(self) -> str:
@@ -127,3 +127,14 @@ class Split:
         for array in (self.sizes, self.starts, self.boxes, self.labels, self.is_object()):
             digest.update(array.tobytes())
         return digest.hexdigest()
+
+
+def join_splits(splits: Sequence[Split]) -> Split:
+    """The images of splits that have the same classes, one split after another."""
+    return replace(
+        splits[0],
+        ids=Strings(image_id for split in splits for image_id in split.ids),
+        files=Strings(file for split in splits for file in split.files),
+        starts=starts_of(np.concatenate([split.box_counts() for split in splits])),
+        **{field: np.concatenate([getattr(split, field) for split in splits]) for field in _IMAGE_FIELDS + _BOX_FIELDS},
+    )

@@ -91,6 +91,7 @@ class Folder:
         self.files = list(walk(path)) if self.is_whole else [path]
         self.used: set[str] = set()  # the files that were read, or named in a note
         self.renamed: list[str] = []  # images that have another suffix than their labels say
+        self.earlier_names: dict[str, str] = {}  # of folders, as their lists of images still call them
         self.notes: list[str] = []
         self.contents = cache(_contents)
         self.below = cache(_below)

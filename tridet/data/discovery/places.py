@@ -162,6 +162,19 @@ def readings(names: Sequence[str], bases: Sequence[str]) -> Iterator[list[str]]:
                 yield [os.path.normpath(os.path.join(base, name.split("/", dropped)[-1])) for name in names]
 
 
+def in_renamed_folder(folder: Folder, lines: Sequence[str], home: str) -> list[str]:
+    """A list's paths, with `home` in place of the folder that they all begin with, if that can be its earlier name.
+
+    It cannot if it names a split or a folder that is here, or if another list has given `home` another name.
+    """
+    shared = shared_beginning(slashed(line).split("/")[:-1] for line in lines)
+    if not shared or split_named(shared[0]) or any(shared[0] in folder.parts(path) for path in by_folder(folder.files)):
+        return []
+    if folder.earlier_names.setdefault(home, shared[0]) != shared[0]:
+        return []
+    return [slashed(os.path.join(home, slashed(line).partition("/")[2])) for line in lines]
+
+
 def _steps_up(folder: Folder, home: str) -> Iterator[tuple[str, str, list[str]]]:
     """Each folder from `home` up to the root, as its parent, its name, and the names from it down to `home`.
 

@@ -17,7 +17,7 @@ from tridet.data.discovery.names import (
     stem,
     without_image_suffix,
 )
-from tridet.data.discovery.places import Places, locate_images, missing_images, readings, slashed
+from tridet.data.discovery.places import Places, in_renamed_folder, locate_images, missing_images, readings, slashed
 from tridet.data.errors import MAX_LIST_BYTES, DataError, quoted
 from tridet.data.parsing import read_lines
 from tridet.data.records import Listing, Record
@@ -112,6 +112,9 @@ def _listed(folder: Folder, home: str, lists: list[str], listings: list[Listing]
         lines = [re.sub(r"\s\S+\.xml$", "", line).strip('" ') for line in read_lines(path, MAX_LIST_BYTES) if line]
         lines = list(dict.fromkeys(map(slashed, lines)))
         matches = index.find(lines, path)
+        if not any(matches) and (rebased := in_renamed_folder(folder, lines, home)):
+            matches = index.find(rebased, path)
+            lines = rebased if any(matches) else lines
         labelled = [record for match in matches for record in match]
         split = split_named(stem(path))
         if lines and not labelled and split != "test" and not all(listing.split for listing in listings):

@@ -161,13 +161,14 @@ def _box(entry: dict[str, Any], names: dict[str, str]) -> Box:
     if key not in names:
         fault = "is negative" if key.startswith("-") else "is not in 'categories'"
         raise ValueError(f"'category_id' is {quoted(entry.get('category_id'))}, which {fault}")
-    bbox = _bounds(entry["polygons"]) if "polygons" in entry else checked_bbox(entry.get("bbox"))
+    bbox = written = _bounds(entry["polygons"]) if "polygons" in entry else checked_bbox(entry.get("bbox"))
     if isinstance(attributes := entry.get("attributes"), dict):
         bbox = parsing.rotated(bbox, attributes.get("rotation"))
     area = number(entry.get("area") or 0, "'area'")
     crowd = flag(entry.get("iscrowd"), "'iscrowd'")
     difficult = flag(entry.get("ignore"), "'ignore'") and not crowd
-    return Box(*bbox, names[key], area if math.isfinite(area) else 0.0, crowd, difficult)
+    is_bounds = "polygons" in entry or bbox != written
+    return Box(*bbox, names[key], area if math.isfinite(area) else 0.0, crowd, difficult, is_bounds)
 
 
 def _bounds(polygons: Any) -> tuple[float, float, float, float]:

@@ -54,12 +54,16 @@ def _box(element: Element) -> Box:
     if name is None:
         raise ValueError("an <object> has no <name>")
     bndbox = element.find("bndbox")
+    outline = element.find("robndbox") is not None or element.find("polygon") is not None
+    if bndbox is None and outline:
+        raise ValueError(f"the <object> {quoted(name)} is a polygon or a rotated box, and has no upright <bndbox>")
     if bndbox is None:
         raise ValueError(f"the <object> {quoted(name)} has no <bndbox>")
     corners = [number(_text(bndbox, tag), f"<{tag}>") for tag in ("xmin", "ymin", "xmax", "ymax")]
     # Two corners are one box in either order, and some tools write them as they were dragged.
     box = rotated(bounds(corners), _text(element, "attributes/attribute[name='rotation']/value"))
-    return Box(*box, name, difficult=flag(_text(element, "difficult"), "<difficult>"))
+    difficult = flag(_text(element, "difficult"), "<difficult>")
+    return Box(*box, name, difficult=difficult, is_bounds=outline or box != bounds(corners))
 
 
 def _text(element: Element, path: str) -> str | None:

@@ -13,6 +13,7 @@ from tridet.data.discovery.places import (
     ImageFile,
     Places,
     images_of_labels,
+    in_renamed_folder,
     locate_images,
     missing_images,
     readings,
@@ -124,7 +125,11 @@ def _list_pairs(folder: Folder, path: str, manifest: Manifest) -> list[_Pair]:
     for line in lines:
         if not is_image(line):
             raise DataError(f"{path} should list image files, but has the line {quoted(line)}; try the whole folder")
-    return _listed_pairs(folder, lines, [os.path.dirname(path), *manifest.bases])
+    bases = [os.path.dirname(path), *manifest.bases]
+    pairs = _listed_pairs(folder, lines, bases)
+    if not any(pair.label for pair in pairs) and (rebased := in_renamed_folder(folder, lines, manifest.bases[0])):
+        return _listed_pairs(folder, rebased, bases)
+    return pairs
 
 
 def _listed_pairs(folder: Folder, lines: list[str], bases: list[str]) -> list[_Pair]:

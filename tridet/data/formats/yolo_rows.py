@@ -77,6 +77,6 @@ def box_of(row: Row, size: tuple[int, int], names: dict[int, str], polygons: boo
         raise row.error(f"the coordinates {quoted(fractions)} must be fractions of the image, from 0 to 1")
     values = [fraction * size[1 - position % 2] for position, fraction in enumerate(fractions)]
     if len(values) > 4:
-        return Box(*bounds(values), names[row.label])
+        return Box(*bounds(values), names[row.label], is_bounds=True)
     x, y, width, height = values
     return Box(x - width / 2, y - height / 2, width, height, names[row.label])
