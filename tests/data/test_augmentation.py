@@ -110,6 +110,36 @@ def test_colours_change_as_torchvisions_do():
     torch.testing.assert_close(v2.functional.pil_to_tensor(found).float(), expected, rtol=0, atol=0.6)
 
 
+def test_contrast_turns_about_middle_grey():
+    """Grey levels of 108, 128 and 148, at a brightness of 1.25 and a contrast of 0.8."""
+
+    class Drawn:
+        def uniform(self, low, high, size=None):
+            return 0 if size is None else np.array([1, -1, 0])
+
+        def random(self):
+            return 0
+
+    greys = Image.fromarray(np.array([[108, 128, 148]], np.uint8)).convert("RGB")
+    recoloured = Jitter(color=0.25).draw(Drawn(), (1, 3)).recoloured(greys)
+    assert np.array(recoloured)[0].tolist() == [[140] * 3, [160] * 3, [180] * 3]
+
+
+def test_a_rotation_may_expand_the_image(split):
+    rotation = v2.RandomRotation(15, expand=True)
+    for loaded in TrainLoader(split, **SIZES, transforms=rotation).batches(0, 6):
+        red = masks_to_boxes(loaded.batch.images[:, 0] > 128) + torch.tensor([0, 0, 1, 1])
+        assert (loaded.batch.targets.boxes[:, 0] - red).abs().max() < 2
+
+
+def test_a_crop_may_leave_a_sliver_in_the_first_pixel(split):
+    def crop(image, target):
+        return image, target | {"boxes": torch.tensor([[0, 0, 0.5, 0.75]])}
+
+    [loaded] = TrainLoader(split, **SIZES, transforms=crop).batches(0, 1)
+    assert loaded.batch.targets.counts.tolist() == [1, 1]
+
+
 def test_colour_jitter_changes_the_pixels_and_not_the_boxes(split):
     plain, jittered = (
         next(TrainLoader(split, batch_size=2, min_size=48, max_size=64, color_jitter=amount).batches(0, 1)).batch
@@ -158,6 +188,8 @@ def test_only_its_parent_terminates_a_worker(split):
         (lambda image, target: image, TypeError, "must return an image, and a dict"),
         (lambda image, target: (image, target | {"labels": torch.ones(3)}), ValueError, "for 3 labels"),
         (lambda image, target: (image, target | {"labels": target["labels"] + 9}), ValueError, "the label 9"),
+        (lambda image, target: (image, target | {"boxes": target["boxes"] * torch.nan}), ValueError, "not finite"),
+        (lambda image, target: (image, target | {"boxes": target["boxes"] / 130}), ValueError, "not fractions"),
         (lambda image, target: (image[:, 10:], target), ValueError, "must do so to both"),
     ],
 )

@@ -1,8 +1,6 @@
 """Pixels that can be misread, and images that cannot be read."""
 
 import io
-import struct
-import zlib
 
 import numpy as np
 import pytest
@@ -18,32 +16,6 @@ def jpeg(**options):
     content = io.BytesIO()
     Image.fromarray(np.random.default_rng(0).integers(0, 255, (40, 80, 3), np.uint8)).save(content, "JPEG", **options)
     return content.getvalue()
-
-
-def deep_colour_png(values):
-    """Pillow cannot write one."""
-    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
-    header = struct.pack(">IIBBBBB", values.shape[1], values.shape[0], 16, 2, 0, 0, 0)
-    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND")
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
-    )
-
-
-@pytest.mark.parametrize(("darkest", "brightest"), [(0, 4095), (30000, 30900)])
-@pytest.mark.parametrize("form", ["png", "tif", "colour"])
-def test_16_bits_keep_their_contrast_in_training_and_prediction(tmp_path, darkest, brightest, form):
-    shares = np.linspace(0, 1, 40 * 80 * 3).reshape(40, 80, 3)
-    shares = shares if form == "colour" else np.linspace(0, 1, 40 * 80).reshape(40, 80, 1)
-    values = (darkest + shares * (brightest - darkest)).round().astype(np.uint16)
-    file = tmp_path / ("a.tif" if form == "tif" else "a.png")
-    file.write_bytes(deep_colour_png(values)) if form == "colour" else Image.fromarray(values[..., 0]).save(file)
-    pixels = read_image(file)
-    assert np.abs(pixels.permute(1, 2, 0).numpy() - shares * 255).max() < 1
-    sizes = {"batch_size": 1, "min_size": 40, "max_size": 80}
-    training = data.TrainLoader(load_dataset(write(tmp_path, {"a.txt": yolo("a")})).split(), flip=False, **sizes)
-    for loaded in (*training.batches(0, 1), *data.EvalLoader(data.image_files(file), **sizes)):
-        assert torch.equal(loaded.batch.images[0, :, :40, :80], pixels)
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}])

@@ -123,3 +123,24 @@ def test_an_endless_camera_that_reuses_its_buffer_is_read_one_batch_at_a_time(mo
 def test_what_is_no_image_is_refused(model, image, message):
     with pytest.raises((ValueError, TypeError), match=message):
         tridet.detect(model, image)
+
+
+def test_16_bit_images_are_scaled_as_the_model_says(model, tmp_path):
+    pixels = noise(50, 70)
+    values = 30000 + 2 * pixels.astype(np.uint16)
+    Image.fromarray(values).save(tmp_path / "a.png")
+    expected = tridet.detect(model, pixels)
+    assert_same(tridet.detect(model, values, pixel_range=(30000, 30510)), expected)
+    model.config = model.config.with_options({"pixel_range": (30000, 30510)})
+    for form in (tmp_path / "a.png", iter([tmp_path / "a.png"]), Image.open(tmp_path / "a.png"), values):
+        assert_same(tridet.detect(model, form), expected)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cap_that_cuts_off_confident_boxes_says_so(model):
+    image = noise(40, 60, 3)
+    weakest = tridet.detect(model, image)[0]["scores"].min().item()
+    model.threshold = weakest / 2
+    with pytest.warns(UserWarning, match="5 detections.*max_detections"):
+        tridet.detect(model, image)
+    assert len(tridet.detect(model, image, max_detections=7)[0]["scores"]) == 7

@@ -27,6 +27,8 @@ def add_fields(parser: argparse.ArgumentParser, title: str, config: type) -> Non
             options = {"choices": get_args(hint)}
         elif get_origin(hint) in (tuple, dict):
             options |= {"nargs": "+", "action": "extend"}
+        elif hint == tuple[int, int] | None:
+            options = {"nargs": 2, "metavar": ("LOW", "HIGH")}
         about = setting.metadata["help"]
         if isinstance(setting.default, str | int | float):
             about += f" (default: {setting.default})"

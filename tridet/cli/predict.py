@@ -10,18 +10,20 @@ from tridet.cli.output import print_line
 from tridet.data import find_images, load_dataset, with_ids_of
 from tridet.evaluation import save_drawings, write_results
 from tridet.evaluation.scores import first_known
-from tridet.inference.running import class_names, run_model
+from tridet.inference.running import cap_notes, class_names, run_model
 from tridet.models.weights.checkpoint import Checkpoint
 from tridet.runtime.devices import choose_device
 from tridet.runtime.files import OutputFolder
-from tridet.training.progress import Reporter
+from tridet.runtime.reporter import Reporter
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER")
     parser.add_argument("--checkpoint", required=True, metavar="FILE", help="a model.safetensors, or its folder")
     parser.add_argument("--out", required=True, metavar="DIR", help="for detections.json and drawn/")
-    parser.add_argument("--data", metavar="PATH", help="a data set that lists these images: use its ids for them")
+    parser.add_argument(
+        "--data", action="append", metavar="PATH", help="a data set that lists these images: use its ids for them"
+    )
     parser.add_argument(
         "--min-score",
         type=float,
@@ -53,6 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
         results = run_model(model, split, progress=progress, **options)
         written = results.select(results.scores >= written_score)
         write_results(scratch / "detections.json", split, written)
+    cap = options.get("max_detections") or model.config.max_detections
+    reporter.notes(cap_notes(results, cap, drawn_score))
     print_line(f"{len(written)} detections in {len(split)} images reach --min-score {written_score}")
     print_line(f"They are in {out / 'detections.json'}")
     if arguments.draw:

@@ -9,6 +9,7 @@ from tridet.data.images import read_image
 from tridet.data.loading.batches import LoadedBatch
 from tridet.data.loading.loaders import EvalLoader, TrainLoader
 from tridet.data.photos import FoundImages, find_images, image_files, with_ids_of
+from tridet.data.pixel_range import measure_pixel_range
 from tridet.data.reading import load_dataset
 from tridet.data.shapes import make_shapes
 from tridet.data.split import Split
@@ -29,6 +30,7 @@ __all__ = [
     "image_files",
     "load_dataset",
     "make_shapes",
+    "measure_pixel_range",
     "printable",
     "read_image",
     "with_ids_of",

@@ -6,16 +6,17 @@ import io
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import IO, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageChops, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageChops, ImageFile, TiffImagePlugin, UnidentifiedImageError
 from torch import Tensor
 
 from tridet.data.errors import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE, DataError, StrPath
+from tridet.data.pixels import DeepValues, PixelRange, rgb_of, rgb_of_deep
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".webp", ".avif", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
@@ -27,6 +28,8 @@ _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")  # none 
 _JPEG_BLOCK = 16  # pixels a side, at most
 _JPEG_END = b"\xff\xd9"
 _ENDINGS = {"JPEG": _JPEG_END, "MPO": _JPEG_END, "GIF": b";", "PNG": b"IEND\xaeB`\x82"}
+_DEEP_RAW_MODE = re.compile("RGB[AX]?;16[BLN]")
+_TIFF_AUXILIARY = 0b101  # the bits of NewSubfileType that mark an overview or a mask, which is no page
 
 # By EXIF orientation. From 5 on, height and width trade places.
 _TO_UPRIGHT = {
@@ -78,17 +81,26 @@ def checked_header(path: StrPath, always_decode: bool = False) -> tuple[Header, 
                     return header, False
         image.draft("RGB", (1, 1))
         loaded = _loaded(image, path)
-        _to_rgb(loaded)
+        rgb_of(loaded)
         return header, loaded is not image
 
 
-def read_image(path: StrPath) -> Tensor:
-    """An image file as upright RGB: uint8, [3, H, W]."""
-    return torch.from_numpy(np.array(decode(path))).permute(2, 0, 1)
+def read_image(path: StrPath, pixel_range: PixelRange = "bit_depth") -> Tensor:
+    """An image file as upright RGB: uint8, [3, H, W]. `pixel_range` has the 16-bit values that become 0 and 255."""
+    return torch.from_numpy(np.array(decode(path, pixel_range=pixel_range))).permute(2, 0, 1)
+
+
+def read_deep_values(path: StrPath) -> DeepValues | None:
+    """The values of an image file of more than 8 bits, or None for any other."""
+    with _opened(path) as image:
+        return _deep_values(image)
 
 
 def decode(
-    path: StrPath, labelled: tuple[int, int] | None = None, wanted: tuple[int, int] | None = None
+    path: StrPath,
+    labelled: tuple[int, int] | None = None,
+    wanted: tuple[int, int] | None = None,
+    pixel_range: PixelRange = "bit_depth",
 ) -> Image.Image:
     """Upright RGB, unless the `labelled` height and width show that the labels were drawn on the stored pixels.
 
@@ -100,12 +112,17 @@ def decode(
         orientation = 1 if as_stored else header.orientation
         if wanted is not None:
             _draft(opened, wanted if orientation >= 5 else wanted[::-1])
-        return _turned(_to_rgb(_deep_colour(opened, path) or _loaded(opened, path)), orientation)
+        values = _deep_values(opened)
+        rgb = rgb_of(_loaded(opened, path)) if values is None else rgb_of_deep(values, pixel_range)
+        return _turned(rgb, orientation)
 
 
-def upright_rgb(image: Image.Image) -> Image.Image:
-    """An image that is already open, as `decode` would give it."""
-    return _turned(_to_rgb(image), _header(image).orientation)
+def upright_rgb(image: Image.Image, pixel_range: PixelRange) -> Image.Image:
+    """An open image, or its current page, as `decode` would give its file."""
+    values = _deep_values(image)
+    if values is None:
+        values = _deep_values_of_loaded(image)
+    return _turned(rgb_of(image) if values is None else rgb_of_deep(values, pixel_range), _header(image).orientation)
 
 
 def _turned(image: Image.Image, orientation: int) -> Image.Image:
@@ -130,48 +147,123 @@ def _loaded(image: Image.Image, path: StrPath) -> Image.Image:
         return mended
 
 
-def _deep_colour(image: ImageFile.ImageFile, path: StrPath) -> Image.Image | None:
-    """16-bit colour at its full contrast. Pillow keeps one byte of each value, so the file is decoded for each."""
-    raw_modes = {tile.args if isinstance(tile.args, str) else tile.args and tile.args[0] for tile in image.tile}
-    raw = str(raw_modes.pop()) if len(raw_modes) == 1 else ""
-    if not re.fullmatch("RGB[AX]?;16[BLN]", raw):
-        return None
-    swapped = raw[:-1] + ("L" if raw.endswith("B") else "B")
-    with _opened(path) as low:
-        low.tile = [
-            tile._replace(args=swapped if isinstance(tile.args, str) else (swapped, *(tile.args or ())[1:]))
-            for tile in low.tile
+def _deep_values(image: Image.Image) -> DeepValues | None:
+    """The values of an image of more than 8 bits. Pillow holds grey ones whole, but cuts colours as it loads them."""
+    if isinstance(image, ImageFile.ImageFile) and image.tile and image.fp is not None:
+        if image.format == "PPM" and _ppm_limit(image) > 255:
+            return _deep_ppm(image, image.fp)
+        if all(_DEEP_RAW_MODE.fullmatch(_arguments(tile.args)[0]) for tile in image.tile):
+            high, low = (_byte_of_each_value(image, image.fp, is_low) for is_low in (False, True))
+            return high << 8 | low
+    return np.asarray(image) if image.mode.startswith("I") else None
+
+
+def _deep_values_of_loaded(image: Image.Image) -> DeepValues | None:
+    """The 16-bit colours of the file that an image was loaded from, unless its pixels were changed since."""
+    path = getattr(image, "filename", "")
+    if path and image.format in ("PNG", "TIFF", "PPM"):
+        with suppress(DataError), _opened(path) as original:
+            values = _deep_values(original)
+            if values is not None and np.array_equal(np.asarray(original), np.asarray(image)):
+                return values
+    return None
+
+
+def _arguments(of_decoder: tuple[object, ...] | str | None) -> tuple[str, *tuple[object, ...]]:
+    """The arguments of one of Pillow's decoders, of which the first is the raw mode."""
+    raw_mode, *others = of_decoder if isinstance(of_decoder, tuple) and of_decoder else (of_decoder,)
+    return str(raw_mode), *others
+
+
+def _byte_of_each_value(image: ImageFile.ImageFile, file: IO[bytes], is_low: bool) -> DeepValues:
+    """Pillow keeps the high byte of each 16-bit colour, and so the low one if it is told the wrong byte order."""
+    file.seek(0)
+    copy = Image.open(io.BytesIO(file.read()), formats=_FORMATS)
+    copy.seek(image.tell())
+    if is_low:
+        raw_mode, *others = _arguments(copy.tile[0].args)
+        swapped = raw_mode[:-1] + ("L" if raw_mode.endswith("B") else "B")
+        copy.tile = [
+            tile._replace(args=(swapped, *_arguments(tile.args)[1:]) if others else swapped) for tile in copy.tile
         ]
-        pixels = np.array(image)
-        pixels[..., :3] = _stretched(pixels[..., :3].astype(np.uint16) << 8 | np.asarray(low)[..., :3])
-    return Image.fromarray(pixels)
+    return np.asarray(copy).astype(np.uint16)
 
 
-def _stretched(values: NDArray[Any]) -> NDArray[np.uint8]:
-    """The darkest value as 0 and the brightest as 255: a sensor fills only some of 16 bits."""
-    darkest, brightest = int(values.min()), int(values.max())
-    if darkest == brightest:
-        darkest, brightest = 0, 2**16 - 1
-    return ((values.astype(np.float32) - darkest) * (255 / (brightest - darkest))).round().clip(0, 255).astype(np.uint8)
+def _ppm_limit(image: ImageFile.ImageFile) -> int:
+    """The greatest value that the header allows, where Pillow would scale the values by it; else 0."""
+    tile = image.tile[0]
+    return int(tile.args[1]) if tile.codec_name != "raw" and isinstance(tile.args, tuple) else 0
+
+
+def _deep_ppm(image: ImageFile.ImageFile, file: IO[bytes]) -> DeepValues:
+    tile = image.tile[0]
+    shape = (image.height, image.width, 3) if image.mode == "RGB" else (image.height, image.width)
+    file.seek(tile.offset)
+    if tile.codec_name == "ppm_plain":
+        return np.array(re.sub(b"#.*", b"", file.read()).split()).astype(np.int32).reshape(shape)
+    return np.frombuffer(file.read(), ">u2", int(np.prod(shape))).reshape(shape)
 
 
 @contextmanager
 def _opened(path: StrPath) -> Iterator[ImageFile.ImageFile]:
     try:
         with open(path, "rb") as file:
-            image = Image.open(file, formats=_FORMATS)
+            image = _identified(file, path)
             check_size((image.height, image.width), str(path))
+            check_one_page(image, str(path))
             yield image
     except DataError:
         raise
     except FileNotFoundError:
         raise DataError(f"the image {path} is missing") from None
-    except UnidentifiedImageError:
-        raise DataError(f"{path} is not an image in one of the formats {', '.join(_FORMATS)}") from None
     except Image.DecompressionBombError:
         raise DataError(f"{path} is larger than the limit of {MAX_IMAGE_PIXELS:,} pixels") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's decoders raise all of these
         raise DataError(f"cannot read the image {path}: {error}") from error
+
+
+def _identified(file: IO[bytes], path: StrPath) -> ImageFile.ImageFile:
+    try:
+        return Image.open(file, formats=_FORMATS)
+    except UnidentifiedImageError:
+        file.seek(0)
+        tags = next(_tiff_pages(file), None) if file.read(4) in TiffImagePlugin.PREFIXES else None
+    if tags is None or TiffImagePlugin.BITSPERSAMPLE not in tags:
+        raise DataError(f"{path} is not an image in one of the formats {', '.join(_FORMATS)}")
+    raise DataError(
+        f"{path} is a TIFF with {tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)} bands of "
+        f"{tags[TiffImagePlugin.BITSPERSAMPLE][0]} bits, in a layout that cannot be decoded: "
+        "save one band as grey, or three as RGB, in unsigned integers of 8 or 16 bits"
+    )
+
+
+def _tiff_pages(file: IO[bytes]) -> Iterator[TiffImagePlugin.ImageFileDirectory_v2]:
+    """The tags of each page in turn. Pillow's `n_frames` also counts overviews, and fails on masks."""
+    file.seek(0)
+    header = file.read(16)
+    if len(header) < 16:
+        return
+    is_big_tiff = header[2] == 43
+    tags = TiffImagePlugin.ImageFileDirectory_v2(header if is_big_tiff else header[:8])
+    visited = set()
+    while tags.next and tags.next not in visited:
+        visited.add(tags.next)
+        file.seek(tags.next)
+        tags.load(file)
+        if not tags.get(ExifTags.Base.NewSubfileType, 0) & _TIFF_AUXILIARY:
+            yield tags
+
+
+def check_one_page(image: Image.Image, what: str) -> None:
+    """The further images of a phone's MPO are depth maps and previews, which do not count."""
+    several = image.format != "MPO" and getattr(image, "is_animated", False)
+    if several and isinstance(image, TiffImagePlugin.TiffImageFile) and image.fp is not None:
+        several = len(list(islice(_tiff_pages(image.fp), 2))) > 1
+    if several:
+        raise DataError(
+            f"{what} has several pages or frames: save each as a file, "
+            "or give tridet.detect a PIL.ImageSequence.Iterator over them"
+        )
 
 
 def _header(image: Image.Image) -> Header:
@@ -189,16 +281,3 @@ def _draft(image: Image.Image, wanted: tuple[int, int]) -> None:
         if reduced[0] >= wanted[0] and reduced[1] >= wanted[1] and stretch <= 0.5 and min(image.size) >= factor:
             image.draft("RGB", (image.width // factor, image.height // factor))
             return
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would saturate at 255
-        image = Image.fromarray(_stretched(np.asarray(image)))
-    elif image.mode == "F":
-        values = np.nan_to_num(np.asarray(image))
-        if values.min() < 0 or values.max() > 1:
-            raise ValueError("its pixels are floats outside 0 to 1; convert it to 8 or 16 bits")
-        image = Image.fromarray((values * 255).round().astype(np.uint8))
-    if image.has_transparency_data:  # the colour under a transparent pixel is arbitrary, and no labeller saw it
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, overload
 
+import numpy as np
 import torch
 
 from tridet.core.structures import Batch, Detections
@@ -15,6 +17,7 @@ from tridet.data import EvalLoader, Split, image_files
 from tridet.data.loading.frames import Images, Source, frame_batches, is_path, one_or_many
 from tridet.data.photos import images_at
 from tridet.evaluation import Results
+from tridet.evaluation.scores import first_known
 from tridet.models.config import ModelConfig
 from tridet.models.detector import Detector
 from tridet.models.faster_rcnn import FasterRCNN
@@ -36,6 +39,7 @@ class Adjustments:
     max_detections: int | None = field(default=None, metadata=POSITIVE | {"help": "the most boxes in an image"})
     score_threshold: float | None = field(default=None, metadata=FRACTION | {"help": "what a candidate must exceed"})
     nms_threshold: float | None = field(default=None, metadata=FRACTION | {"help": "the IoU that suppresses a box"})
+    pixel_range: tuple[int, int] | None = field(default=None, metadata={"help": "16-bit values that become 0 and 255"})
 
     def applied_to(self, model: Detector) -> Detector:
         """A detector that shares the model's weights. The model itself does not change."""
@@ -45,6 +49,8 @@ class Adjustments:
         for name in ("score_threshold", "nms_threshold"):
             if getattr(self, name) is not None:
                 config = replaced(config, {config.detection_field: {name: getattr(self, name)}})
+        if self.pixel_range is not None:
+            config = replaced(config, {"pixel_range": self.pixel_range})
         if config != model.config:
             model = copy.copy(model)
             model.config = config
@@ -91,7 +97,7 @@ def detect(
 
     Args:
         images: A file, a folder, a PIL image, an RGB array [H, W, 3] or a tensor [3, H, W], or any iterable of those.
-            Arrays and tensors are uint8, or floats from 0 to 1.
+            Arrays and tensors are uint8, uint16, or floats from 0 to 1.
         stream: Return an iterator, which reads at most `batch_size` images ahead of its results.
         options: `batch_size`, `precision`, `workers`, `compile`, `capture`, and the fields of `Adjustments`.
 
@@ -109,8 +115,31 @@ def detect(
         found = _run_on_files(model, sources, **options)
     else:
         found = _run_in_order(model, sources, **options)
+    if options.get("max_detections") is None:
+        found = _warning_of_cap(found, model.config.max_detections, min_score or first_known(model.threshold))
     described = (_describe(file, own.select(own.scores >= min_score), names) for file, own in found)
     return described if stream else list(described)
+
+
+def _warning_of_cap(
+    detections: Iterator[tuple[Path | None, Results]], cap: int, min_score: float
+) -> Iterator[tuple[Path | None, Results]]:
+    for file, results in detections:
+        for note in cap_notes(results, cap, min_score):
+            warnings.warn(note, stacklevel=4)
+        yield file, results
+
+
+def cap_notes(results: Results, cap: int, min_score: float) -> list[str]:
+    """A note if the cap on an image's detections was filled by boxes that all reach `min_score`."""
+    full_images = int((np.bincount(results.images[results.scores >= min_score]) >= cap).sum())
+    if full_images == 0:
+        return []
+    return [
+        f"{'an image has' if full_images == 1 else f'{full_images} images have'} {cap} detections that reach "
+        f"{min_score}, which is the most that the model gives, so objects may be missing: "
+        "raise --max-detections (in Python, max_detections)"
+    ]
 
 
 def _describe(file: Path | None, found: Results, names: Sequence[str]) -> Found:
@@ -147,9 +176,11 @@ def _run_in_order(
         raise ValueError(f"batch_size must be at least 1, got {batch_size}")
     model = Adjustments(**checked(adjustments, Adjustments)).applied_to(model)
     step = InferenceStep(model, precision=precision, compile=compile, capture=capture)
+    config = model.config
+    batches = frame_batches(sources, batch_size, config.min_size, config.max_size, config.pixel_range)
     return (
         pair
-        for files, loaded in frame_batches(sources, batch_size, model.config.min_size, model.config.max_size)
+        for files, loaded in batches
         for pair in zip(files, Results.from_batch(step(loaded.batch), loaded).by_image(len(files)))
     )
 
@@ -187,6 +218,7 @@ def run_model(
         workers=workers,
         pin_memory=device.type == "cuda",
         few_shapes=compile or capture,
+        pixel_range=model.config.pixel_range,
     )
 
     def propose(batch: Batch) -> Detections:

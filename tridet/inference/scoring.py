@@ -7,7 +7,8 @@ from typing import Any
 
 from tridet.data import Split
 from tridet.evaluation import Results, Scores, evaluate, proposal_recall
-from tridet.inference.running import run_model
+from tridet.evaluation.scores import first_known
+from tridet.inference.running import cap_notes, run_model
 from tridet.models.detector import Detector
 from tridet.models.faster_rcnn import FasterRCNN
 from tridet.runtime.distributed import ALONE, Ranks
@@ -20,6 +21,7 @@ class Evaluation:
     results: Results  # the detections, in the split's classes
     scores: Scores
     proposal_recall: dict[str, float] | None = None  # of Faster R-CNN's RPN
+    notes: tuple[str, ...] = ()  # on limits that cut the detections
 
     def to_dict(self, min_score: float | None = None) -> dict[str, Any]:
         proposals = {"proposal_recall": self.proposal_recall} if self.proposal_recall else {}
@@ -38,10 +40,18 @@ def evaluate_model(
         raise ValueError(f"the model has {model.config.num_classes} unnamed classes, the data {len(split.classes)}")
     nothing = Results.concat([])
     nothing.renumbered(names or split.classes, split.classes)  # raises now, not after the work, if no name is shared
-    results = run_model(model, split, ranks=ranks, **options).renumbered(names or split.classes, split.classes)
+    detected = run_model(model, split, ranks=ranks, **options)
+    results = detected.renumbered(names or split.classes, split.classes)
     scores = ranks.on_first(lambda: evaluate(split, results))
     has_rpn = isinstance(model, FasterRCNN)
-    return Evaluation(results, scores, rpn_recall(model, split, ranks=ranks, **options) if recall and has_rpn else None)
+    proposals = rpn_recall(model, split, ranks=ranks, **options) if recall and has_rpn else None
+    cap = options.get("max_detections") or model.config.max_detections
+    notes = cap_notes(detected, cap, first_known(model.threshold, scores.threshold))
+    if not notes and split.most_objects() > cap:
+        notes = [
+            f"an image has {split.most_objects()} objects, but the model gives at most {cap}: raise --max-detections"
+        ]
+    return Evaluation(results, scores, proposals, tuple(notes))
 
 
 def rpn_recall(model: Detector, split: Split, **options: Any) -> dict[str, float]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from tridet.core.structures import IGNORED, Batch, Detections, Targets
 from tridet.data.images import decode
 from tridet.data.loading.sampling import BatchPlan
+from tridet.data.pixels import PixelRange
 from tridet.data.split import Split
 
 Labelled = tuple[NDArray[np.float64], NDArray[np.int64]]  # an image's boxes [N, 4] and labels [N]
@@ -40,7 +41,7 @@ class LoadedBatch(NamedTuple):
         return detections._replace(boxes=boxes.clamp(min=0).minimum(original))
 
 
-def fill_slot(split: Split, plan: BatchPlan, slot: int, pixels: Tensor) -> None:
+def fill_slot(split: Split, plan: BatchPlan, slot: int, pixels: Tensor, pixel_range: PixelRange) -> None:
     """Overwrite one image of `pixels`, which is uint8 and of the plan's `pixel_shape`."""
     target = pixels.numpy()[slot]
     if slot >= len(plan.indices):
@@ -49,7 +50,7 @@ def fill_slot(split: Split, plan: BatchPlan, slot: int, pixels: Tensor) -> None:
     index = plan.indices[slot]
     size = plan.sizes[slot]
     view = plan.views and plan.views[slot]
-    image = decode(split.files[index], tuple(split.sizes[index].tolist()), view.zoomed if view else size)
+    image = decode(split.files[index], tuple(split.sizes[index].tolist()), view.zoomed if view else size, pixel_range)
     if plan.flips[slot]:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     if view:

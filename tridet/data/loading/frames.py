@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageSequence
 from torch import Tensor
 
 from tridet.core.structures import Batch
 from tridet.data.errors import DataError, StrPath
-from tridet.data.images import check_size, decode, read_header, upright_rgb
+from tridet.data.images import check_one_page, check_size, decode, read_header, upright_rgb
 from tridet.data.loading.batches import LoadedBatch, resize_into
 from tridet.data.loading.sampling import padded, resized
 from tridet.data.photos import images_at
+from tridet.data.pixels import PixelRange, is_transparency, rgb_of_deep
 
 Source = StrPath | Image.Image | NDArray[Any] | Tensor
 Images = Source | Iterable[Source]
@@ -46,7 +47,7 @@ def one_or_many(images: Any) -> Iterable[Any]:
 
 
 def frame_batches(
-    sources: Iterable[Source], batch_size: int, min_size: int, max_size: int
+    sources: Iterable[Source], batch_size: int, min_size: int, max_size: int, pixel_range: PixelRange
 ) -> Iterator[tuple[list[Path | None], LoadedBatch]]:
     """The images in order, with their files, as `EvalLoader` would size them. A batch's images pad to one shape."""
 
@@ -55,10 +56,11 @@ def frame_batches(
         sides = resized(np.array([original]), min_size, max_size)[0]
         size = (int(sides[0]), int(sides[1]))
         pixels = np.empty((*padded(sides), 3), np.uint8)
-        resize_into(pixels, decode(source, wanted=size) if isinstance(source, Path) else source, size)
+        image = decode(source, wanted=size, pixel_range=pixel_range) if isinstance(source, Path) else source
+        resize_into(pixels, image, size)
         return _Frame(source if isinstance(source, Path) else None, pixels, size, original)
 
-    for _, alike in groupby(map(read, each_image(sources)), lambda frame: frame.pixels.shape):
+    for _, alike in groupby(map(read, each_image(sources, pixel_range)), lambda frame: frame.pixels.shape):
         while frames := list(islice(alike, batch_size)):
             files, pixels, sizes, originals = zip(*frames)
             batch = Batch(torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2), torch.tensor(sizes, device="cpu"))
@@ -66,16 +68,20 @@ def frame_batches(
             yield list(files), LoadedBatch(batch, indices, torch.tensor(originals, device="cpu"))
 
 
-def each_image(sources: Iterable[Source]) -> Iterator[Path | Image.Image]:
+def each_image(sources: Iterable[Source], pixel_range: PixelRange = "bit_depth") -> Iterator[Path | Image.Image]:
     """Each file, also of those below folders, and each image in memory as upright RGB."""
     for source in sources:
-        if not isinstance(source, str | os.PathLike):
-            yield upright_rgb(as_pil(source))
-        else:
+        if isinstance(source, str | os.PathLike):
             yield from map(Path, images_at(source)[0])
+            continue
+        image = as_pil(source, pixel_range)
+        page_was_chosen = image.tell() > 0 or isinstance(sources, ImageSequence.Iterator)
+        if not page_was_chosen:
+            check_one_page(image, getattr(image, "filename", "") or "an image")
+        yield upright_rgb(image, pixel_range)
 
 
-def as_pil(source: object) -> Image.Image:
+def as_pil(source: object, pixel_range: PixelRange) -> Image.Image:
     """An array [H, W, C], a tensor [C, H, W] or a PIL image."""
     if isinstance(source, Tensor):
         if source.dim() != 3 or source.shape[0] not in (1, 3, 4):
@@ -84,7 +90,7 @@ def as_pil(source: object) -> Image.Image:
     if isinstance(source, np.ndarray):
         if source.ndim < 2 or source.shape[2:] not in ((), (1,), (3,), (4,)):
             raise DataError(f"an image array must be [H, W, C] with 1, 3 or 4 channels, got {list(source.shape)}")
-        source = Image.fromarray(_as_bytes(source[..., 0] if source.shape[2:] == (1,) else source))
+        source = _from_array(source[..., 0] if source.shape[2:] == (1,) else source, pixel_range)
     if not isinstance(source, Image.Image):
         raise TypeError(f"an image must be a path, a PIL image, an array or a tensor, got {type(source).__name__}")
     if 0 in source.size:
@@ -93,10 +99,31 @@ def as_pil(source: object) -> Image.Image:
     return source
 
 
+def _from_array(pixels: NDArray[Any], pixel_range: PixelRange) -> Image.Image:
+    if pixels.size == 0:
+        raise DataError("an image has no pixels")
+    is_deep = pixels.dtype.kind == "u" and pixels.itemsize == 2
+    if not is_deep:
+        pixels = _as_bytes(pixels)
+    if pixels.shape[2:] == (4,):
+        _check_fourth_channel((pixels >> 8).astype(np.uint8) if is_deep else pixels)
+    return rgb_of_deep(pixels, pixel_range) if is_deep else Image.fromarray(pixels)
+
+
+def _check_fourth_channel(pixels: NDArray[np.uint8]) -> None:
+    """An array does not say what its channels are: only padding or a mask in the fourth shows that RGB comes first."""
+    first, fourth = pixels[..., 0], pixels[..., 3]
+    if np.ptp(fourth) > 0 and (first.min() == 255 or not is_transparency(Image.fromarray(fourth))):
+        raise DataError(
+            "an image has 4 channels, and the fourth is neither constant nor a transparency mask: pass only red, "
+            "green and blue, such as image[..., :3] of RGB and infrared, or image[..., 2::-1] of OpenCV's BGRA"
+        )
+
+
 def _as_bytes(pixels: NDArray[Any]) -> NDArray[np.uint8]:
     if pixels.dtype == np.uint8:
         return pixels
-    wanted = "an image's pixels must be uint8, or floats from 0 to 1"
+    wanted = "an image's pixels must be uint8, uint16, or floats from 0 to 1"
     if pixels.dtype.kind != "f":
         raise DataError(f"{wanted}: convert these, of {pixels.dtype}")
     levels = (pixels * 255).round()  # first, since resizing or blurring leaves white a rounding error above 1

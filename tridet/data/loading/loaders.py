@@ -13,6 +13,8 @@ from tridet.data.loading.batches import LoadedBatch, assemble, fill_slot
 from tridet.data.loading.jitter import MOST_JITTER, Jitter
 from tridet.data.loading.sampling import BatchPlan, TrainSchedule, evaluation_plans, few_padded, padded, resized
 from tridet.data.loading.transformed import Transforms, load_transformed
+from tridet.data.pixel_range import measure_pixel_range
+from tridet.data.pixels import PixelRange
 from tridet.data.split import Split
 
 _PREFETCH = 2  # batches, or images per thread if that is more
@@ -28,6 +30,7 @@ class TrainLoader:
         color_jitter: Likewise for its brightness, contrast and saturation.
         transforms: A `torchvision.transforms.v2` pipeline, in place of `flip` and the jitter. It takes and returns
             an image and a dict of `boxes` and `labels`. Its result is resized and padded.
+        pixel_range: The 16-bit values that become 0 and 255: the model's, or by default measured on the split.
         workers: Threads that decode ahead; with `transforms`, processes.
     """
 
@@ -47,6 +50,7 @@ class TrainLoader:
         world_size: int = 1,
         workers: int = 0,
         pin_memory: bool = False,
+        pixel_range: PixelRange | None = None,
     ) -> None:
         min_sizes = list(min_size) if isinstance(min_size, Sequence) else [min_size]
         _check_arguments(batch_size, min(min_sizes, default=0), max_size, rank, world_size, workers)
@@ -59,6 +63,7 @@ class TrainLoader:
         self.batch_size = batch_size
         self.workers = workers
         self.pin_memory = pin_memory
+        self.pixel_range = pixel_range or measure_pixel_range(split)
         self._share = slice(rank * batch_size, (rank + 1) * batch_size)
         self._schedule = TrainSchedule(
             split.sizes, split.box_counts(), batch_size * world_size, min_sizes, max_size, flip, seed, jitter
@@ -73,8 +78,8 @@ class TrainLoader:
             raise ValueError(f"batches are numbered from 0, got start={start}")
         plans = self._schedule.plans(start, stop, self._share)
         if self.transforms is not None:
-            return load_transformed(self.split, plans, self.transforms, self.workers, self.pin_memory)
-        return _load(self.split, plans, self.workers, self.pin_memory)
+            return load_transformed(self.split, plans, self.transforms, self.workers, self.pin_memory, self.pixel_range)
+        return _load(self.split, plans, self.workers, self.pin_memory, self.pixel_range)
 
 
 class EvalLoader:
@@ -95,6 +100,7 @@ class EvalLoader:
         world_size: int = 1,
         workers: int = 0,
         pin_memory: bool = False,
+        pixel_range: PixelRange | None = None,
         few_shapes: bool = False,
     ) -> None:
         _check_arguments(batch_size, min_size, max_size, rank, world_size, workers)
@@ -103,6 +109,7 @@ class EvalLoader:
         self.batch_size = batch_size
         self.workers = workers
         self.pin_memory = pin_memory
+        self.pixel_range = pixel_range or measure_pixel_range(split)
         sizes = resized(split.sizes, min_size, max_size)
         shapes = few_padded(sizes, min_size, max_size) if few_shapes else padded(sizes)
         self._plans = evaluation_plans(sizes, shapes, batch_size, rank, world_size)
@@ -114,10 +121,12 @@ class EvalLoader:
         return len(self._plans)
 
     def __iter__(self) -> Iterator[LoadedBatch]:
-        return _load(self.split, self._plans, self.workers, self.pin_memory)
+        return _load(self.split, self._plans, self.workers, self.pin_memory, self.pixel_range)
 
 
-def _load(split: Split, plans: Iterable[BatchPlan], workers: int, pin_memory: bool) -> Iterator[LoadedBatch]:
+def _load(
+    split: Split, plans: Iterable[BatchPlan], workers: int, pin_memory: bool, pixel_range: PixelRange
+) -> Iterator[LoadedBatch]:
     """Tensors are allocated on the caller's thread, so that no other disturbs the capture of a CUDA graph."""
     pool = ThreadPoolExecutor(max(1, workers), "tridet-decode")
     under_way: deque[tuple[LoadedBatch, list[Future[None]]]] = deque()
@@ -131,7 +140,7 @@ def _load(split: Split, plans: Iterable[BatchPlan], workers: int, pin_memory: bo
     try:
         for plan in plans:
             pixels = torch.empty(plan.pixel_shape, dtype=torch.uint8, device="cpu", pin_memory=pin_memory)
-            jobs = [pool.submit(fill_slot, split, plan, slot, pixels) for slot in range(len(pixels))]
+            jobs = [pool.submit(fill_slot, split, plan, slot, pixels, pixel_range) for slot in range(len(pixels))]
             under_way.append((assemble(split, plan, pixels, pin_memory), jobs))
             if workers == 0 or len(under_way) > _PREFETCH * max(1, workers // len(jobs)):
                 yield oldest()

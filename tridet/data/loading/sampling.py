@@ -37,8 +37,10 @@ class BatchPlan(NamedTuple):
 
 def resized(sizes: NDArray[np.int64], min_size: int | NDArray[np.int64], max_size: int) -> NDArray[np.int64]:
     """[N, 2] sizes with the short side at `min_size`, or less where the long side would pass `max_size`."""
-    scales = np.minimum(min_size / sizes.min(axis=1), max_size / sizes.max(axis=1))
-    return np.maximum(1, np.round(sizes * scales[:, None])).astype(np.int64)
+    # Multiplying first keeps a half exact, so that it rounds as in an exported file's integer arithmetic.
+    by_short_side = sizes * np.reshape(min_size, (-1, 1)) / sizes.min(axis=1, keepdims=True)
+    by_long_side = sizes * max_size / sizes.max(axis=1, keepdims=True)
+    return np.maximum(1, np.round(np.minimum(by_short_side, by_long_side))).astype(np.int64)
 
 
 def padded(sizes: NDArray[np.int64]) -> NDArray[np.int64]:

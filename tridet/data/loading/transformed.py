@@ -19,7 +19,6 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 from torchvision import tv_tensors
 from torchvision.ops import box_convert
@@ -30,17 +29,26 @@ from tridet.data.images import decode
 from tridet.data.loading.batches import Labelled, LoadedBatch, pad_rows, resize_into, targets_of_image
 from tridet.data.loading.frames import as_pil
 from tridet.data.loading.sampling import BatchPlan
+from tridet.data.pixels import FULL_RANGE, PixelRange
+from tridet.data.records import ROUNDING
 from tridet.data.split import Split
+from tridet.runtime.nested import map_tensors
 
 Transforms = Callable[[Any, dict[str, Any]], tuple[Any, Mapping[str, Any]]]
 _OVERSHOOT = 0.5  # interpolation takes floats a little beyond 0 and 1, and a bicubic one by up to 0.45
+_CANVAS_ROUNDING = 2  # pixels: `rotate(expand=True)` rounds each edge one way for the image, another for the boxes
 
 
 def load_transformed(
-    split: Split, plans: Iterable[BatchPlan], transforms: Transforms, workers: int, pin_memory: bool
+    split: Split,
+    plans: Iterable[BatchPlan],
+    transforms: Transforms,
+    workers: int,
+    pin_memory: bool,
+    pixel_range: PixelRange,
 ) -> Iterator[LoadedBatch]:
     """The planned batches, each in its planned shape. Memory is pinned on the caller's thread."""
-    batches: Any = _Batches(split, transforms)
+    batches: Any = _Batches(split, transforms, pixel_range)
     loader = DataLoader(
         batches,
         batch_size=None,
@@ -50,7 +58,7 @@ def load_transformed(
         generator=torch.Generator(),  # or it would draw from the global one
     )
     for loaded in loader:
-        yield tree_map_only(Tensor, Tensor.pin_memory, loaded) if pin_memory else loaded
+        yield map_tensors(Tensor.pin_memory, loaded) if pin_memory else loaded
 
 
 def _outlast_signals(_: int) -> None:
@@ -72,6 +80,7 @@ def _exit_when_terminated_by(parent: int) -> None:
 class _Batches:
     split: Split
     transforms: Transforms
+    pixel_range: PixelRange
 
     def __getitem__(self, plan: BatchPlan) -> LoadedBatch:
         assert plan.seeds is not None
@@ -95,7 +104,7 @@ class _Batches:
 
     def _transformed(self, index: int, seed: int) -> tuple[Image.Image, Labelled]:
         size = tuple(self.split.sizes[index].tolist())
-        image = tv_tensors.Image(decode(self.split.files[index], size))
+        image = tv_tensors.Image(decode(self.split.files[index], size, pixel_range=self.pixel_range))
         boxes, labels = map(torch.from_numpy, targets_of_image(self.split, index, size))
         target = {"boxes": tv_tensors.BoundingBoxes(boxes.float(), format="XYXY", canvas_size=size), "labels": labels}
         with _seeded(seed):
@@ -118,12 +127,17 @@ def _checked(result: Any, classes: int) -> tuple[Image.Image, Labelled]:
         raise ValueError(f"transforms gave the label {unknown.pop()}: labels are 0 to {classes - 1}, or {IGNORED}")
     picture = _picture(image)
     if isinstance(boxes, tv_tensors.BoundingBoxes):
-        if tuple(boxes.canvas_size) != (picture.height, picture.width):
+        if np.abs(np.subtract(boxes.canvas_size, (picture.height, picture.width))).max() > _CANVAS_ROUNDING:
             raise ValueError(
                 f"transforms gave an image of size {(picture.height, picture.width)}, but boxes on a canvas of "
                 f"{tuple(boxes.canvas_size)}: a step that resizes, crops or pads one must do so to both"
             )
         boxes = box_convert(boxes.as_subclass(Tensor), boxes.format.name.lower(), "xyxy")
+    if not boxes.isfinite().all():
+        raise ValueError(f"transforms gave a box that is not finite: {boxes[~boxes.isfinite().all(1)][0].tolist()}")
+    # A crop can leave a sliver in the first pixel too, but that begins at the image's corner.
+    if boxes.numel() and boxes.abs().max() <= 1 + ROUNDING and (boxes[:, :2] > 0).all(1).any():
+        raise ValueError("transforms gave boxes that all lie in the first pixel: give pixels, not fractions")
     return picture, (boxes.double().numpy(), labels.numpy())
 
 
@@ -137,7 +151,7 @@ def _picture(image: Any) -> Image.Image:
             )
         image = clamped
     try:
-        return as_pil(image).convert("RGB")
+        return as_pil(image, FULL_RANGE).convert("RGB")
     except DataError as error:
         raise DataError(f"after transforms, {error}") from None
 

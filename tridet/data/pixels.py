@@ -1,0 +1,74 @@
+"""Pixels of any depth and with any channels, as 8-bit RGB."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+DeepValues = NDArray[np.integer]  # [H, W] or [H, W, C], of more than 8 bits
+
+# The 16-bit values that become 0 and 255, or a rule that finds them in each image:
+# - "bit_depth": 0 and the limit of the fewest bits (8, 10, 12, 14 or 16) that hold the image's values.
+# - "stretch": the image's darkest and brightest values. It turns an empty frame's noise into texture.
+PixelRange = tuple[int, int] | Literal["bit_depth", "stretch"]
+FULL_RANGE = (0, 2**16 - 1)
+
+
+def rgb_of_deep(values: DeepValues, pixel_range: PixelRange) -> Image.Image:
+    """16-bit grey, RGB or RGBA values as an 8-bit RGB image."""
+    colours = colour_channels(values)
+    low, high = _limits(colours, pixel_range)
+    pixels = ((colours.astype(np.float32) - low) * (255 / (high - low))).round().clip(0, 255).astype(np.uint8)
+    if values.shape[2:] == (4,):
+        pixels = np.dstack([pixels, (values[..., 3] >> 8).astype(np.uint8)])
+    return rgb_of(Image.fromarray(pixels))
+
+
+def rgb_of(image: Image.Image) -> Image.Image:
+    """An image of 8 bits or of floats, in any mode, as RGB."""
+    if image.mode == "F":
+        values = np.nan_to_num(np.asarray(image))
+        if values.min() < 0 or values.max() > 1:
+            raise ValueError("its pixels are floats outside 0 to 1; convert it to 8 or 16 bits")
+        image = Image.fromarray((values * 255).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        if is_transparency(image.getchannel("A")):  # the colour under it is arbitrary, and no annotator saw it
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def is_transparency(channel: Image.Image) -> bool:
+    """Whether a fourth channel is a mask: opaque somewhere, and mostly either opaque or clear.
+
+    Programs also store infrared, depth and padding there, and most of them declare it as alpha all the same.
+    """
+    counts = channel.histogram()
+    return counts[255] > 0 and 2 * (counts[0] + counts[255]) >= sum(counts)
+
+
+def colour_channels(values: DeepValues) -> DeepValues:
+    return values[..., :3] if values.ndim == 3 else values
+
+
+def extremes(colours: DeepValues) -> tuple[int, int]:
+    """The darkest and the brightest level that 2x2 pixels reach together, which no dead or hot pixel or column does."""
+    if min(colours.shape[:2]) < 2:
+        return int(colours.min()), int(colours.max())
+    corners = [colours[:-1, :-1], colours[:-1, 1:], colours[1:, :-1], colours[1:, 1:]]
+    return int(np.max(corners, axis=0).min()), int(np.min(corners, axis=0).max())
+
+
+def _limits(colours: DeepValues, pixel_range: PixelRange) -> tuple[int, int]:
+    if pixel_range == "bit_depth":
+        bits = max(8, extremes(colours)[1].bit_length())
+        return 0, 2 ** (bits + bits % 2) - 1
+    if pixel_range == "stretch":
+        low, high = int(colours.min()), int(colours.max())
+        return (low, high) if low < high else FULL_RANGE
+    if isinstance(pixel_range, str) or pixel_range[0] >= pixel_range[1]:
+        raise ValueError(f"pixel_range must be a darker value and then a brighter one, got {pixel_range!r}")
+    return pixel_range
