@@ -384,3 +384,33 @@ def test_running_out_of_memory_names_the_options_that_take_less(monkeypatch, cap
     assert main(["train", "--data", "cells", "--out", "run", "--no-capture"]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert all(option in line for option in ("--batch-size", "--accumulate", "--no-capture"))
+
+
+@needs_libraries
+@pytest.mark.parametrize(
+    "words",
+    [
+        "predict a.jpg --out a --out=b",
+        "predict a.jpg --draw --no-draw",
+        "train --epochs 1 --epochs 2",
+        "eval --json --json",
+    ],
+)
+def test_a_repeated_flag_is_an_error(capsys, words):
+    status, _, error = run(capsys, *words.split())
+    assert status == 2
+    assert "is given more than once" in error
+
+
+@needs_libraries
+def test_predict_names_the_cap_that_cuts_its_result(capsys, tmp_path, checkpoint):
+    words = [
+        "predict",
+        write(tmp_path, {"a.jpg": None}) / "a.jpg",
+        "--checkpoint",
+        checkpoint,
+        "--out",
+        tmp_path / "out",
+    ]
+    assert "3 detections that reach" in run(capsys, *words, "--no-draw", "--min-score", 0, "--max-detections", 3)[2]
+    assert "--max-detections" not in run(capsys, *words, "--no-draw", "--min-score", 0.9, "--max-detections", 3)[2]

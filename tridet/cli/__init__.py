@@ -8,6 +8,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NoReturn
 
 from tridet.version import __version__
@@ -27,6 +28,14 @@ COMMANDS = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, _one_line(f"tridet: error: {message} (see {self.prog} --help)") + "\n")
+
+    def refuse_repeated_flags(self, argv: Sequence[str]) -> None:
+        """argparse keeps only a flag's last value, in silence. Flags that collect their values may repeat."""
+        flags = [word.partition("=")[0] for word in takewhile(lambda word: word != "--", argv)]
+        for action in self._actions:
+            repeats = sum(flag in action.option_strings for flag in flags) > 1
+            if repeats and not isinstance(action, argparse._AppendAction):
+                self.error(f"{'/'.join(action.option_strings)} is given more than once")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,6 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             parser.error("the command must come first")
         command = importlib.import_module(f"{__name__}.{argv[0]}")
         command.add_arguments(parsers[argv[0]])
+        parsers[argv[0]].refuse_repeated_flags(argv[1:])
         status = command.run(parsers[argv[0]].parse_args(argv[1:])) or 0
         sys.stdout.flush()
         return status
