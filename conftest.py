@@ -4,24 +4,32 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, settings
+
+pytest_plugins = ["bench.plugin"]
 
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
-if "PYTEST_XDIST_WORKER" in os.environ:
+    # Triton reads this when it is first imported. Only tests that force the Triton backend reach the interpreter.
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # never a benchmark: pytest-benchmark refuses to run under xdist
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
-settings.register_profile(
-    "quick",
-    max_examples=12,
-    phases=[Phase.explicit, Phase.generate],
-    deadline=None,
-    derandomize=True,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("quick")
+
+def pytest_configure(config):
+    if config.option.benchmark_only:  # the benchmarks do not need hypothesis
+        return
+    from hypothesis import HealthCheck, Phase, settings
+
+    settings.register_profile(
+        "quick",
+        max_examples=12,
+        phases=[Phase.explicit, Phase.generate],
+        deadline=None,
+        derandomize=True,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("quick")
 
 
 def pytest_runtest_setup(item):

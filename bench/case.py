@@ -27,7 +27,8 @@ class Case:
         cpu: Likewise without a GPU.
         without_target: Those of the `ways` that are timed beside the peers, but not held to their speed-ups.
         stage: The stage of `python -m bench.run` that times it.
-        headline: On a GPU, it moves to the first stage.
+        headline: On a GPU, `pytest --benchmark-only` times it by default, and it moves to the first stage.
+        cpu_headline: Without a GPU, `pytest --benchmark-only` times it by default.
         memory: On a GPU, the largest share wanted of the peers' peak memory.
         graphs: Every contender replays CUDA graphs.
         least_bytes: What any implementation must move, for the share of copy bandwidth reached.
@@ -43,6 +44,7 @@ class Case:
     without_target: tuple[str, ...] = ()
     stage: str = "ops"
     headline: bool = False
+    cpu_headline: bool = False
     memory: float | None = None
     graphs: bool = False
     least_bytes: int = 0
@@ -50,6 +52,9 @@ class Case:
 
     def peers(self, device):
         return self.gpu if device.type == "cuda" else self.cpu
+
+    def is_headline(self, device):
+        return self.headline if device.type == "cuda" else self.cpu_headline
 
     def make_call(self, contender, device):
         torch.manual_seed(0)
@@ -61,6 +66,11 @@ class Case:
     def size(self):
         """The parameters, as text."""
         return ", ".join(_describe(key, value) for key, value in self.parameters.items() if value is not False)
+
+    @property
+    def title(self):
+        """The name of its group of benchmarks. CUDA graphs are only ever compared with CUDA graphs."""
+        return f"{self.name}, {self.size}" + (", CUDA graphs" if self.graphs else "")
 
     @property
     def planned_seconds(self):

@@ -7,14 +7,14 @@ from bench.case import COMPILED_OP_SECONDS, OP_SECONDS, Case, all_cases
 from tridet.diagnostics.workload import all_workloads
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-ORDER = ("first", "tests", "steps", "ops", "compiled", "graphs", "loader", "export")
+ORDER = ("first", "tests", "steps", "ops", "compiled", "graphs", "settings", "loader", "export")
 CHECK_SECONDS = 90
 TEST_SECONDS = 240
 BASIS = f"""\
 These are allowances for one GPU with 16 cores and cold caches. Beside an H100, a model's kernels compiled in half a
 minute, and a compiled peer's model in 40 to 120 s.
 Checks run side by side, in {CHECK_SECONDS} s together, and the tests in {TEST_SECONDS} s. Timings run one at a time.
-An op is allowed {OP_SECONDS} s, and {COMPILED_OP_SECONDS} s more for a compiled peer; a whole step from 10 to 70 s.
+An op is allowed {OP_SECONDS} s, and {COMPILED_OP_SECONDS} s more for a compiled peer; a whole step from 10 to 120 s.
 Anything that takes a minute more than twice its allowance is stopped."""
 
 

@@ -1,6 +1,7 @@
 """Checks and times tridet on this machine, in order of worth, and writes bench/results/DEVICE/STAGE.md.
 
-Each row is printed and written as it finishes. One that fails, crashes or hangs is recorded, and the rest go on.
+The timings are those of `pytest --benchmark-all`, made one row at a time in another process. Each row is printed and
+written as it finishes. One that fails, crashes or hangs is recorded, and the rest go on.
 """
 
 import argparse
@@ -14,7 +15,8 @@ import torch
 
 from bench import ROOT, plan, report
 from bench.isolation import Failed, Worker, run_command
-from bench.timing import time_contender
+from bench.single_row import time_row
+from bench.timing import default_device
 
 CHECK_COLUMNS = ("Check", "Result", "Last line")
 TIMING_COLUMNS = ("Case", "Size", "tridet, ms", "Peer", "Peer, ms", "Speed-up", "Target", "Share of the peer's memory")
@@ -74,7 +76,7 @@ def run_checks(checks, page):
 def run_case(case, device, worker, page):
     def time(contender):
         try:
-            return worker.call(time_contender, case, contender, device, limit=plan.time_limit(case))
+            return worker.call(time_row, case, contender, device, limit=plan.time_limit(case))
         except Failed as error:
             page.add_failure(f"{case.name}, {case.size}: {contender}", error)
             return None
@@ -151,7 +153,7 @@ def main(argv=None):
     parser.add_argument("stages", nargs="*", metavar="STAGE", help="default: all")
     parser.add_argument("-k", action="append", metavar="WORDS", help="only the rows that hold all these words")
     parser.add_argument("--list", action="store_true", help="show the plan, and run nothing")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device().type)
     parser.add_argument("--out", type=Path, help="in place of bench/results, to which -k writes nothing")
     arguments = parser.parse_args(argv)
     device = torch.device(arguments.device)
@@ -164,7 +166,7 @@ def main(argv=None):
         parser.error("no row holds those words: see --list")
     if arguments.list:
         return show_plan(stages, device)
-    if device.type != ("cuda" if torch.cuda.is_available() else "cpu"):
+    if device != default_device():
         parser.error(f"only --list works for {device} here; to hide a GPU, set CUDA_VISIBLE_DEVICES to nothing")
     failed = run_stages(stages, device, arguments.out or (None if arguments.k else report.RESULTS))
     return "\n  ".join(["Failed:", *failed]) if failed else None

@@ -19,7 +19,7 @@ from tridet.diagnostics.agreement import assert_agree
 CPU = torch.device("cpu")
 LARGEST = {
     "images": 2, "size": (64, 96), "boxes": 7, "channels": 8, "rois": 4, "rows": 30, "columns": 20, "count": 50,
-    "min_size": 64, "max_size": 96,
+    "min_size": 64, "max_size": 96, "changing_sizes": 2, "masks": 4,
 }  # fmt: skip
 
 
@@ -114,3 +114,16 @@ def test_the_commands_that_need_no_gpu_give_their_rows(module, rows, monkeypatch
     pytest.importorskip("triton")
     output = run_command([sys.executable, "-m", f"bench.{module}", *rows], limit=900, cwd=ROOT)
     assert all(row in output for row in rows)
+
+
+def test_changing_sizes_are_padded_to_different_sizes():
+    for largest, count in (((800, 1344), 8), ((256, 320), 4)):
+        padded = {(-(-height // 32), -(-width // 32)) for height, width in steps.image_sizes(largest, count)}
+        assert len(padded) == count
+
+
+@pytest.mark.slow
+def test_the_case_of_100_masks_gives_100_masks():
+    case = steps.on_cpu("mask_rcnn", training=False, options={"masks": 100})
+    [detections] = case.make_call("accelerated", CPU)()
+    assert len(detections["masks"]) == 100

@@ -22,7 +22,7 @@ def test_the_plan_for_a_gpu_fits_its_limits():
     minutes = [stage.planned_seconds / 60 for stage in stages]
     assert minutes[0] < 5
     assert max(minutes) < 10
-    assert sum(minutes) < 25
+    assert sum(minutes) < 35
     assert all(plan.time_limit(check) < 9.5 * 60 for stage in stages for check in stage.checks)
     assert [case.name for case in stages[0].cases[:2]] == ["fcos training", "faster_rcnn training"]
 
@@ -79,6 +79,7 @@ def planted(contender, s, folder):
 
 @pytest.mark.slow
 def test_rows_are_written_as_they_finish_and_outlive_failures(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     monkeypatch.setattr(plan, "time_limit", lambda case: 5 if case.name == "hang" else 300)
     peers = {"before": ["fine", "reads"], "hang": ["hangs"], "others": ["raises", "crashes", "last"]}
     cases = [Case(name, planted, {"folder": tmp_path}, cpu=dict.fromkeys(own)) for name, own in peers.items()]

@@ -14,7 +14,9 @@ def drop_in(name, contender):
 
 def autocast(s):
     """The autocast under which a model would give inputs of this setting's dtype."""
-    return torch.autocast(s.device.type, torch.bfloat16, enabled=s.dtype == torch.bfloat16)
+    if s.dtype == torch.float32:
+        return torch.autocast(s.device.type, enabled=False)
+    return torch.autocast(s.device.type, s.dtype)
 
 
 def one_side(stage, contender, s, **options):

@@ -17,7 +17,7 @@ def build(name, contender, s, rows, columns, backward):
     return lambda: torch.autograd.grad(function(*boxes), boxes, upstream)
 
 
-def case(name, rows, columns, backward=False):
+def case(name, rows, columns, backward=False, **fields):
     small = rows * columns < 10**5
     return Case(
         name,
@@ -26,12 +26,13 @@ def case(name, rows, columns, backward=False):
         gpu={"torchvision": 1} if small else {"torchvision": 2, "compiled": None},
         cpu={} if small else {"torchvision": 1},
         least_bytes=(1 + backward) * (4 * rows * columns + 16 * (rows + columns)),
+        **fields,
     )
 
 
 CASES = [
     case("box_iou", 10, 10),
-    case("box_iou", 1000, 1000),
+    case("box_iou", 1000, 1000, cpu_headline=True),
     case("box_iou", 20, 100_000),
     case("generalized_box_iou", 10, 10, backward=True),
     case("generalized_box_iou", 4800, 120, backward=True),

@@ -50,6 +50,6 @@ def case(images, boxes, layout=None, **fields):
 CASES = [
     case(2, 7, HALF, gpu={"torchvision": 20, "compiled": 2}, headline=True, seconds=25),
     case(16, 7, HALF, gpu={"torchvision": 20, "compiled": 2}, seconds=25),
-    case(2, 7, gpu={"torchvision": 20}, cpu={"torchvision": 2}),
+    case(2, 7, gpu={"torchvision": 20}, cpu={"torchvision": 2}, cpu_headline=True),
     case(2, 100, {"channels_last": True}, gpu={"torchvision": 20}, cpu={"torchvision": 2}),
 ]

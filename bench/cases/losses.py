@@ -9,6 +9,7 @@ from bench.cases import autocast, drop_in
 
 SMALL = {"gpu": {"torchvision": 1}}
 LARGE = {"gpu": {"torchvision": 2}, "cpu": {"torchvision": 1}}
+CPU_HEADLINE = LARGE | {"cpu_headline": True}
 HUGE = {"gpu": {"torchvision": 2, "compiled": None}}
 
 
@@ -48,12 +49,12 @@ def iou_case(name, count, peers):
 
 CASES = [
     focal_case(20, SMALL),
-    focal_case(44_800, LARGE),
+    focal_case(44_800, CPU_HEADLINE),
     focal_case(44_800, LARGE, labelled=True),
     focal_case(375_000, HUGE, torch.bfloat16),
     focal_case(375_000, HUGE, torch.bfloat16, labelled=True),
     iou_case("generalized_box_iou_loss", 25, SMALL),
-    iou_case("generalized_box_iou_loss", 2000, LARGE),
+    iou_case("generalized_box_iou_loss", 2000, CPU_HEADLINE),
     iou_case("distance_box_iou_loss", 2000, LARGE),
     iou_case("complete_box_iou_loss", 2000, LARGE),
     iou_case("complete_box_iou_loss", 1_000_000, HUGE),

@@ -46,13 +46,13 @@ def case(count, peers, crowded=True, groups=1, **fields):
 
 CASES = [
     case(100, SMALL),
-    case(1000, LARGE),
+    case(1000, LARGE, cpu_headline=True),
     case(1000, LARGE, crowded=False),
-    case(10_000, LARGE, headline=True),
+    case(10_000, LARGE, headline=True, cpu_headline=True),
     case(10_000, LARGE, crowded=False),
     case(100_000, HUGE),
     case(1000, LARGE, groups=80),
-    case(10_000, LARGE, groups=80),
+    case(10_000, LARGE, groups=80, cpu_headline=True),
     case(100_000, HUGE, groups=80),
     Case("padded_nms", build_padded, {"images": 2, "count": 5000, "kept": 100}, **LARGE),
     Case("padded_nms", build_padded, {"images": 16, "count": 5000, "kept": 2000}, **HUGE),

@@ -22,7 +22,7 @@ SIXTEEN = TWO | {"images": 16}
 
 CASES = [
     Case("fcos post-processing", build_fcos, TWO | HALF, gpu={"torchvision": 10}, headline=True),
-    Case("fcos post-processing", build_fcos, TWO, gpu={"torchvision": 10}, cpu={"torchvision": 2}),
+    Case("fcos post-processing", build_fcos, TWO, gpu={"torchvision": 10}, cpu={"torchvision": 2}, cpu_headline=True),
     Case("fcos post-processing", build_fcos, SIXTEEN | HALF, gpu={"torchvision": 10}),
     Case("retinanet post-processing", build_retinanet, TWO, gpu={"torchvision": 10}, cpu={"torchvision": 1}),
     Case("faster_rcnn post-processing", build_faster_rcnn, TWO, gpu={"torchvision": 5}, cpu={"torchvision": 1}),

@@ -45,11 +45,11 @@ def case(name, images, rois, layout=None, bins=7, on_cpu=False, **fields):
 
 CASES = [
     case("MultiScaleRoIAlign", 2, 512, HALF, headline=True),
-    case("MultiScaleRoIAlign", 2, 512, on_cpu=True),
+    case("MultiScaleRoIAlign", 2, 512, on_cpu=True, cpu_headline=True),
     case("MultiScaleRoIAlign", 2, 512, {"channels_last": True}, on_cpu=True),
     case("MultiScaleRoIAlign", 2, 128, HALF, bins=14),
     case("MultiScaleRoIAlign", 16, 512, HALF),
-    *(case(name, 1, 128, on_cpu=True) for name in ("roi_align", "roi_pool")),
+    *(case(name, 1, 128, on_cpu=True, cpu_headline=True) for name in ("roi_align", "roi_pool")),
     *(case(name, 1, 128, {"channels_last": True}, on_cpu=True) for name in ("roi_align", "roi_pool")),
     *(case(name, 4, 1000, HALF) for name in ("roi_align", "roi_pool")),
 ]

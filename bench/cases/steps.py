@@ -3,10 +3,12 @@
 Every contender starts from the same weights, resizes and pads the images, and ends inference with each image's own
 detections. "torchvision" is the stock model, under autocast on a GPU. "compiled" adds channels-last, a compiled
 backbone and heads, and a fused optimiser. "compiled with graphs" also replays those parts as CUDA graphs: the rest of
-torchvision's model reads from the device, and so cannot be captured.
+torchvision's model reads from the device, and so cannot be captured. "accelerated and compiled" is
+`torch.compile` of the whole accelerated model. In float16 every contender trains with a gradient scaler.
 """
 
 import copy
+import dataclasses
 import functools
 
 import torch
@@ -21,6 +23,8 @@ from tridet.training import TrainStep
 
 CANDIDATES = 500  # scores above the threshold in an image of COCO's size, and in proportion in smaller ones
 MASKED_DETECTIONS = 20  # each costs a pass through a mask or keypoint head
+PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+COMPILED_TRIDET = "accelerated and compiled"
 
 
 def inputs(family, s):
@@ -38,7 +42,7 @@ def inputs(family, s):
 
 
 @functools.lru_cache(1)
-def shared_model(family, size, training, device):
+def shared_model(family, size, training, device, masks):
     """What each contender copies. It waits on the CPU, where it counts toward nobody's memory."""
     options = {"num_classes": 2 if family == "keypoint_rcnn" else 91, "min_size": size[0], "max_size": size[1]}
     share = size[0] * size[1] / (COCO[0] * COCO[1])
@@ -47,10 +51,14 @@ def shared_model(family, size, training, device):
         options["rpn_post_nms_top_n_test"] = max(8, round(1000 * share))
     if family in ("mask_rcnn", "keypoint_rcnn"):
         options["box_detections_per_img"] = max(2, round(MASKED_DETECTIONS * share))
+    candidates = max(2, round(CANDIDATES * share))
+    if masks:  # enough proposals and candidates that this many detections outlast NMS
+        options |= {"box_detections_per_img": masks, "rpn_post_nms_top_n_test": max(masks, round(1000 * share))}
+        candidates = 5 * masks
     model = stock_model(family, **options)
     if not training:
         images, _ = inputs(family, setting(device, 1, size))
-        score_as_if_trained(model.to(device), images[0], candidates=max(2, round(CANDIDATES * share)))
+        score_as_if_trained(model.to(device), images[0], candidates)
     return model.cpu().train(training)
 
 
@@ -66,11 +74,13 @@ def script_step(model, s, fused=False):
     if not model.training:
         return torch.no_grad()(forward)
     optimizer = make_optimizer(model, fused)
+    scaler = torch.amp.GradScaler(s.device.type, enabled=s.dtype == torch.float16)
 
     def step(images, targets):
         losses = forward(images, targets)
-        sum(losses.values()).backward()
-        optimizer.step()
+        scaler.scale(sum(losses.values())).backward()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
         return losses
 
@@ -93,47 +103,79 @@ def compiled_step(model, s, graphs):
 
 def own_step(source, s, capture):
     model = tridet.models.from_torchvision(source).to(s.device, memory_format=torch.channels_last)
-    options = {"precision": "fp32" if s.dtype == torch.float32 else "bf16", "capture": capture}
+    options = {"precision": PRECISIONS[s.dtype], "capture": capture}
     if model.training:
         return on_lists(TrainStep(model, make_optimizer(model, fused=True), **options), model.config)
     return on_lists(InferenceStep(model, **options), model.config)
 
 
-def build(family, training, contender, s):
-    model = copy.deepcopy(shared_model(family, s.image_size, training, s.device)).to(s.device)
+def make_step(model, contender, s):
     graphs = contender.endswith("with graphs")
     if contender.startswith("own model"):
-        step = own_step(model, s, capture=graphs)
-    elif contender.startswith("compiled"):
-        step = compiled_step(model, s, graphs)
-    else:
-        step = script_step(tridet.accelerate(model) if contender == "accelerated" else model, s)
-    images, targets = inputs(family, s)
-    return functools.partial(step, images, targets if training else None)
+        return own_step(model, s, capture=graphs)
+    if contender.startswith("compiled"):
+        return compiled_step(model, s, graphs)
+    if contender == COMPILED_TRIDET:
+        return script_step(torch.compile(tridet.accelerate(model)), s, fused=True)
+    return script_step(tridet.accelerate(model) if contender == "accelerated" else model, s)
 
 
-def case(family, training, images, size=COCO, dtype=torch.bfloat16, **fields):
+def image_sizes(largest, count):
+    """`count` sizes that need no resizing, from `largest` toward a square, landscape and portrait in turn."""
+    short, longest = largest
+    long_sides = [longest - (longest - short) * index // count for index in range(count)]
+    return [(long, short) if index % 2 else (short, long) for index, long in enumerate(long_sides)]
+
+
+def build(family, training, contender, s, changing_sizes=None, masks=None):
+    """The call is one step or, with `changing_sizes`, a step at each of that many sizes.
+
+    `masks` is the number of detections, each with its mask, that inference gives for an image.
+    """
+    model = copy.deepcopy(shared_model(family, s.image_size, training, s.device, masks)).to(s.device)
+    step = make_step(model, contender, s)
+
+    def step_at(size):
+        images, targets = inputs(family, dataclasses.replace(s, image_size=size))
+        return functools.partial(step, images, targets if training else None)
+
+    if not changing_sizes:
+        return step_at(s.image_size)
+    calls = [step_at(size) for size in image_sizes(s.image_size, changing_sizes)]
+    return lambda: [call() for call in calls]
+
+
+def case(family, training, images, size=COCO, dtype=torch.bfloat16, options=None, **fields):
     ways = ("accelerated", "own model") if family in OWN_FAMILIES else ("accelerated",)
     return Case(
         f"{family} {'training' if training else 'inference'}",
         functools.partial(build, family, training),
-        {"images": images, "size": size, "dtype": dtype},
+        {"images": images, "size": size, "dtype": dtype, **(options or {})},
         **{"ways": ways, "stage": "steps"} | fields,
     )
 
 
 def on_gpu(family):
     graphs = {"ways": ("own model with graphs",), "gpu": {"compiled with graphs": None}, "graphs": True}
+    also_compiled = {"ways": ("accelerated", "own model", COMPILED_TRIDET), "without_target": (COMPILED_TRIDET,)}
+    settings = {"gpu": {"torchvision": None}, "stage": "settings"}
     return [
         case(family, True, 2, gpu={"torchvision": 2}, memory=0.6, headline=True, seconds=60),
         case(family, True, 16, gpu={"torchvision": 2}, memory=0.6, seconds=25),
         case(family, False, 2, gpu={"torchvision": 2}, seconds=20),
-        case(family, True, 2, gpu={"compiled": 2}, stage="compiled", seconds=70),
+        case(family, True, 2, gpu={"compiled": 2}, **also_compiled, stage="compiled", seconds=120),
         case(family, True, 16, gpu={"compiled": 1.5}, stage="compiled", seconds=70),
         case(family, False, 2, gpu={"compiled": 2}, stage="compiled", seconds=30),
         case(family, True, 2, **graphs, stage="graphs", seconds=70),
         case(family, False, 2, **graphs, stage="graphs", seconds=30),
+        case(family, True, 2, dtype=torch.float32, **settings, seconds=40),
+        case(family, True, 2, dtype=torch.float16, **settings, seconds=40),
+        case(family, True, 2, options={"changing_sizes": 8}, **settings, seconds=40),
     ]
+
+
+def on_cpu(family, training, **fields):
+    return case(family, training, 1, (256, 320), torch.float32, **{"cpu": {"torchvision": 1}} | fields)
 
 
 CASES = [
@@ -144,9 +186,13 @@ CASES = [
         if family not in OWN_FAMILIES
         for training in (True, False)
     ),
+    case("mask_rcnn", True, 2, options={"boxes": 100}, gpu={"torchvision": None}, stage="settings", seconds=10),
+    case("mask_rcnn", False, 2, options={"masks": 100}, gpu={"torchvision": None}, stage="settings", seconds=10),
     *(
-        case(family, training, 1, (256, 320), torch.float32, cpu={"torchvision": 1})
+        on_cpu(family, training, cpu_headline=training and family in OWN_FAMILIES)
         for family in (*OWN_FAMILIES, "retinanet")
         for training in (True, False)
     ),
+    on_cpu("fcos", True, options={"changing_sizes": 4}, cpu={"torchvision": None}, stage="settings", seconds=40),
+    on_cpu("mask_rcnn", False, options={"masks": 100}, cpu={"torchvision": None}, stage="settings", seconds=40),
 ]

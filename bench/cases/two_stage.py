@@ -18,6 +18,7 @@ CASES = [
         {"images": images, "size": COCO, "boxes": boxes},
         gpu={"torchvision": 5},
         cpu={"torchvision": 1} if images == 2 else {},
+        cpu_headline=(images, boxes) == (2, 7),
     )
     for name, stage in STAGES.items()
     for images, boxes in ((2, 7), (2, 100), (16, 7))
