@@ -16,10 +16,10 @@ from tridet.cli import train as command
 from tridet.cli.output import print_scores
 from tridet.data import TrainLoader, load_dataset
 from tridet.runtime.devices import choose_device
+from tridet.runtime.reporter import Reporter
 from tridet.runtime.settings import merged
 from tridet.training import TrainStep, configure, make_optimizer, set_learning_rate
 from tridet.training.optim.optimizer import learning_rate
-from tridet.training.progress import Reporter
 from tridet.training.run.first_model import first_model
 
 RCNN_CONVENTIONS = {"rpn": {"locations": "anchor"}, "roi": {"aligned": False}}
