@@ -19,7 +19,7 @@ from tridet_kernels.layers.canvas import (
     own_map,
 )
 from tridet_kernels.layers.epilogue import rectify
-from tridet_kernels.runtime.launch import Site, kernel, warps
+from tridet_kernels.runtime.launch import LaunchCache, kernel, warps
 
 Maps = Sequence[torch.Tensor]
 ONE_TILE = ChunkShape(TILE.value)
@@ -91,7 +91,7 @@ def canvas_epilogue_backward_kernel(
 
 
 def _launch(
-    site: Site,
+    cache: LaunchCache,
     chunks: Chunks,
     sources: Maps,
     targets: Maps,
@@ -101,7 +101,7 @@ def _launch(
     relu: bool = False,
 ) -> None:
     canvas_epilogue_kernel.launch_at(
-        site.setdefault((from_canvas, to_canvas), {}),
+        cache.setdefault((from_canvas, to_canvas), {}),
         chunks.grid,
         as_pair(sources) if from_canvas else tuple(sources),
         as_pair(targets) if to_canvas else tuple(targets),
@@ -113,35 +113,41 @@ def _launch(
     )
 
 
-def pack(site: Site, levels: Maps, layout: Layout) -> list[torch.Tensor]:
+def pack(cache: LaunchCache, levels: Maps, layout: Layout) -> list[torch.Tensor]:
     """The canvases. A level that is a canvas by itself is not copied."""
     canvases = [*levels[: layout.alone], *new_maps(levels[0], layout.canvas_sizes[layout.alone :])]
     chunks = layout.chunks(levels[0].shape[1], ONE_TILE, whole_slots=True, shared_only=True)
-    _launch(site, chunks, levels, canvases, from_canvas=False, to_canvas=True)
+    _launch(cache, chunks, levels, canvases, from_canvas=False, to_canvas=True)
     return canvases
 
 
-def unpack(site: Site, canvases: Maps, layout: Layout) -> list[torch.Tensor]:
+def unpack(cache: LaunchCache, canvases: Maps, layout: Layout) -> list[torch.Tensor]:
     """Undo `pack`."""
     levels = [*canvases[: layout.alone], *new_maps(canvases[0], layout.sizes[layout.alone :])]
     chunks = layout.chunks(canvases[0].shape[1], ONE_TILE, whole_slots=False, shared_only=True)
-    _launch(site, chunks, canvases, levels, from_canvas=True, to_canvas=False)
+    _launch(cache, chunks, canvases, levels, from_canvas=True, to_canvas=False)
     return levels
 
 
 def canvas_epilogue(
-    site: Site, canvases: Maps, targets: Maps, bias: torch.Tensor | None, layout: Layout, relu: bool, to_canvas: bool
+    cache: LaunchCache,
+    canvases: Maps,
+    targets: Maps,
+    bias: torch.Tensor | None,
+    layout: Layout,
+    relu: bool,
+    to_canvas: bool,
 ) -> list[torch.Tensor]:
     """Fill `targets`, which may be `canvases` themselves. Without `to_canvas`, give each level a map of its own."""
     if not to_canvas:
         targets = [*targets[: layout.alone], *new_maps(canvases[0], layout.sizes[layout.alone :])]
     chunks = layout.chunks(canvases[0].shape[1], ONE_TILE, whole_slots=to_canvas)
-    _launch(site, chunks, canvases, targets, from_canvas=True, to_canvas=to_canvas, bias=bias, relu=relu)
+    _launch(cache, chunks, canvases, targets, from_canvas=True, to_canvas=to_canvas, bias=bias, relu=relu)
     return list(targets)
 
 
 def canvas_epilogue_backward(
-    site: Site, upstream: Maps, outputs: Maps, layout: Layout, to_canvas: bool
+    cache: LaunchCache, upstream: Maps, outputs: Maps, layout: Layout, to_canvas: bool
 ) -> tuple[list[torch.Tensor], torch.Tensor]:
     """The gradients of the canvases, and the partial sums of the bias's. `outputs` is empty without ReLU."""
     channels = upstream[0].shape[1]
@@ -150,7 +156,7 @@ def canvas_epilogue_backward(
     partials = upstream[0].new_empty((chunks.grid[0], channels), dtype=torch.float32)
     as_argument = as_pair if to_canvas else tuple
     canvas_epilogue_backward_kernel.launch_at(
-        site,
+        cache,
         chunks.grid,
         as_argument(upstream),
         as_argument(outputs) if outputs else None,

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from tridet_kernels.layers.canvas import channel_blocks
 from tridet_kernels.layers.residuals import residual_pixels, resize_to_fit
-from tridet_kernels.runtime.launch import Site, cdiv, kernel
+from tridet_kernels.runtime.launch import LaunchCache, cdiv, kernel
 
 CHUNK_SIZE = 8192  # elements per program, which it takes a tile at a time
 SUMMED_CHUNK_SIZE = 32768  # in a backward pass that stores partial sums
@@ -100,7 +100,7 @@ def epilogue_backward_kernel(
 
 
 def epilogue(
-    site: Site,
+    cache: LaunchCache,
     source: torch.Tensor,
     target: torch.Tensor,
     biases: torch.Tensor | None,
@@ -116,12 +116,12 @@ def epilogue(
     chunk = CHUNK_SIZE // block
     grid = cdiv(pixels, chunk), blocks
     epilogue_kernel.launch_at(
-        site, grid, source, target, biases, bias_starts, residual, resize, pixels, channels, block, chunk, relu
+        cache, grid, source, target, biases, bias_starts, residual, resize, pixels, channels, block, chunk, relu
     )
 
 
 def epilogue_backward(
-    site: Site,
+    cache: LaunchCache,
     upstream: torch.Tensor,
     second_upstream: torch.Tensor | None,
     output: torch.Tensor | None,
@@ -137,8 +137,8 @@ def epilogue_backward(
     grid = cdiv(pixels, chunk), blocks
     gradient = None if second_upstream is None and output is None else torch.empty_like(upstream)
     partials = upstream.new_empty((grid[0], channels), dtype=torch.float32) if with_bias else None
-    site = site.setdefault((second_upstream is None, output is None), {})  # a dispatch mode can change these
+    cache = cache.setdefault((second_upstream is None, output is None), {})  # a dispatch mode can change these
     epilogue_backward_kernel.launch_at(
-        site, grid, upstream, second_upstream, output, gradient, partials, pixels, channels, block, chunk
+        cache, grid, upstream, second_upstream, output, gradient, partials, pixels, channels, block, chunk
     )
     return upstream if gradient is None else gradient, partials

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from tridet_kernels.primitives.levels import floats, pick
-from tridet_kernels.runtime.launch import INTERPRETING, Site, cdiv, kernel, warps
+from tridet_kernels.runtime.launch import INTERPRETING, LaunchCache, cdiv, kernel, warps
 
 FILTERS = tl.constexpr(16 if INTERPRETING else 2)  # per program: a GPU wants many, and the interpreter few
 COLUMNS = tl.constexpr(1024)  # of a filter, per step
@@ -139,7 +139,7 @@ class _Launch(NamedTuple):
     norms: Norms | None
     grid: tuple[int, int]
     table: Table
-    site: Site
+    cache: LaunchCache
 
 
 class Folding:
@@ -188,7 +188,7 @@ class Folding:
             rows.append((programs, filters, inputs, height * width, transposed, *places, self.eps[index]))
             programs += cdiv(filters, FILTERS.value)
         norms = Norms(*zip(*[self.norms[index] for index in members])) if self.norms[members[0]] else None
-        return _Launch(members, norms, (programs, 1), Table(*map(floats, zip(*rows))), site={})
+        return _Launch(members, norms, (programs, 1), Table(*map(floats, zip(*rows))), cache={})
 
     def _dense_weights(self) -> Sequence[torch.Tensor]:
         if self.dense:
@@ -200,21 +200,21 @@ class Folding:
         weights = self._dense_weights()
         folded = weights[0].new_empty(self.size, dtype=self.dtype)
         terms = folded.new_empty(self.terms, dtype=torch.float32)
-        for members, norms, grid, table, site in self.launches:
+        for members, norms, grid, table, cache in self.launches:
             own = tuple([weights[index] for index in members])
-            fold_weights_kernel.launch_at(site, grid, folded, own, norms, terms, table)
+            fold_weights_kernel.launch_at(cache, grid, folded, own, norms, terms, table)
         return folded, terms
 
     def backward(self, upstream: Sequence[torch.Tensor | None], terms: torch.Tensor) -> list[torch.Tensor | None]:
         """The trained weights' gradients, in their own dtype and layout, from those of their folded forms."""
         weights = self._dense_weights()
         gradients: list[torch.Tensor | None] = [None] * len(weights)
-        for members, norms, grid, table, site in self.backward_launches:
+        for members, norms, grid, table, cache in self.backward_launches:
             for index in members:
                 gradients[index] = torch.empty_like(weights[index])
             sources = tuple([upstream[index] for index in members])
             targets = tuple([gradients[index] for index in members])
-            fold_weights_backward_kernel.launch_at(site, grid, sources, targets, norms and terms, table)
+            fold_weights_backward_kernel.launch_at(cache, grid, sources, targets, norms and terms, table)
         return gradients
 
 

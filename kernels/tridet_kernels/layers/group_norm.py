@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from tridet_kernels.layers.canvas import ChunkShape, Layout, as_pair, find_pixels, own_chunk, own_map
-from tridet_kernels.runtime.launch import Site, cdiv, kernel, power_of_two
+from tridet_kernels.runtime.launch import LaunchCache, cdiv, kernel, power_of_two
 
 TILE = tl.constexpr(2048)  # elements that a program takes in one step
 # With few channels a chunk has many pixels, so that its sums and its parameters are a small part of the work.
@@ -222,7 +222,12 @@ def split_groups(channels: int, groups: int) -> tuple[int, tuple[int, ...]]:
 
 
 def group_norm(
-    site: Site, canvases: Sequence[torch.Tensor], parameters: Parameters, layout: Layout, groups: int, eps: float
+    cache: LaunchCache,
+    canvases: Sequence[torch.Tensor],
+    parameters: Parameters,
+    layout: Layout,
+    groups: int,
+    eps: float,
 ) -> tuple[list[torch.Tensor], torch.Tensor]:
     """The output canvases, and the statistics."""
     sources = as_pair(canvases)
@@ -230,18 +235,18 @@ def group_norm(
     levels = len(layout.sizes)
     chunks = layout.chunks(channels, SUMMED, whole_slots=False)
     partials = sources[0].new_empty((chunks.grid[0], 2, channels), dtype=torch.float32)
-    group_norm_moments_kernel.launch_at(site, chunks.grid, sources, partials, *chunks.arguments)
+    group_norm_moments_kernel.launch_at(cache, chunks.grid, sources, partials, *chunks.arguments)
 
     statistics = partials.new_empty((images, levels, 2, groups))
     blocks, constants = split_groups(channels, groups)
     grid = images * levels, blocks
     group_norm_statistics_kernel.launch_at(
-        site, grid, partials, parameters.bias, statistics, layout.slots, chunks.per_image, eps, chunks.size, *constants
+        cache, grid, partials, parameters.bias, statistics, layout.slots, chunks.per_image, eps, chunks.size, *constants
     )
 
     outputs = list(map(torch.empty_like, canvases))
     chunks = layout.chunks(channels, APPLIED, whole_slots=True)
     group_norm_kernel.launch_at(
-        site, chunks.grid, sources, as_pair(outputs), parameters, statistics, *chunks.arguments, groups
+        cache, chunks.grid, sources, as_pair(outputs), parameters, statistics, *chunks.arguments, groups
     )
     return outputs, statistics

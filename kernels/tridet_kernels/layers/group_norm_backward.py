@@ -25,7 +25,7 @@ from tridet_kernels.layers.group_norm import (
     per_channel,
     split_groups,
 )
-from tridet_kernels.runtime.launch import Site, kernel
+from tridet_kernels.runtime.launch import LaunchCache, kernel
 
 
 @kernel(*STREAMING)
@@ -148,7 +148,7 @@ def group_norm_backward_kernel(
 
 
 def group_norm_backward(
-    site: Site,
+    cache: LaunchCache,
     upstream: Sequence[torch.Tensor],
     canvases: Sequence[torch.Tensor],
     parameters: Parameters,
@@ -162,7 +162,7 @@ def group_norm_backward(
     chunks = layout.chunks(channels, SUMMED, whole_slots=False)
     partials = statistics.new_empty((chunks.grid[0], 3, channels))
     group_norm_sums_kernel.launch_at(
-        site, chunks.grid, *maps, partials, parameters, statistics, *chunks.arguments, groups
+        cache, chunks.grid, *maps, partials, parameters, statistics, *chunks.arguments, groups
     )
 
     means = torch.empty_like(statistics)
@@ -170,7 +170,7 @@ def group_norm_backward(
     blocks, constants = split_groups(channels, groups)
     grid = images * levels, blocks
     group_norm_totals_kernel.launch_at(
-        site,
+        cache,
         grid,
         partials,
         parameters.gamma,
@@ -186,6 +186,6 @@ def group_norm_backward(
     gradients = list(map(torch.empty_like, canvases))
     chunks = layout.chunks(channels, APPLIED, whole_slots=True)
     group_norm_backward_kernel.launch_at(
-        site, chunks.grid, *maps, as_pair(gradients), parameters, statistics, means, *chunks.arguments, groups
+        cache, chunks.grid, *maps, as_pair(gradients), parameters, statistics, means, *chunks.arguments, groups
     )
     return gradients, by_level

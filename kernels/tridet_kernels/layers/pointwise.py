@@ -15,7 +15,7 @@ import triton.language as tl
 from tridet_kernels.layers.canvas import new_map
 from tridet_kernels.layers.epilogue import load_bias, rectify
 from tridet_kernels.layers.residuals import residual_pixels, resize_to_fit
-from tridet_kernels.runtime.launch import Site, cdiv, kernel
+from tridet_kernels.runtime.launch import LaunchCache, cdiv, kernel
 
 CHANNEL_STEP = tl.constexpr(64)  # both numbers of channels are multiples of it
 CONFIG = triton.Config({}, num_warps=4, num_stages=3)
@@ -109,7 +109,7 @@ def _tiles(pixels: int, terms: int, channels: int, addend: torch.Tensor | None) 
 
 
 def pointwise(
-    site: Site,
+    cache: LaunchCache,
     source: torch.Tensor,
     weight: tuple[torch.Tensor, int],
     outputs: int,
@@ -126,13 +126,26 @@ def pointwise(
     pixels = images * height * width
     grid, *tile = _tiles(pixels, inputs, outputs, residual)
     pointwise_kernel.launch_at(
-        site, grid, source, *weight, target, biases, bias_starts, residual, resize, pixels, inputs, outputs, *tile, relu
+        cache,
+        grid,
+        source,
+        *weight,
+        target,
+        biases,
+        bias_starts,
+        residual,
+        resize,
+        pixels,
+        inputs,
+        outputs,
+        *tile,
+        relu,
     )
     return target
 
 
 def pointwise_backward(
-    site: Site,
+    cache: LaunchCache,
     upstream: torch.Tensor,
     weight: tuple[torch.Tensor, int],
     source: torch.Tensor,
@@ -147,6 +160,6 @@ def pointwise_backward(
     pixels = images * height * width
     grid, *tile = _tiles(pixels, outputs, inputs, from_others)
     pointwise_backward_kernel.launch_at(
-        site, grid, upstream, *weight, gradient, from_others, rectified, pixels, inputs, outputs, *tile
+        cache, grid, upstream, *weight, gradient, from_others, rectified, pixels, inputs, outputs, *tile
     )
     return gradient

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from tridet_kernels.layers.canvas import TILE, channel_blocks, new_maps, own_row
-from tridet_kernels.runtime.launch import Site, cdiv, kernel, warps
+from tridet_kernels.runtime.launch import LaunchCache, cdiv, kernel, warps
 
 
 class Resize(NamedTuple):
@@ -83,11 +83,11 @@ def resize_backward_kernel(
     tl.store(gradient + pixel * CHANNELS + channel, total, real)
 
 
-def resize_backward(site: Site, upstream: torch.Tensor, residual_shape: Sequence[int]) -> torch.Tensor:
+def resize_backward(cache: LaunchCache, upstream: torch.Tensor, residual_shape: Sequence[int]) -> torch.Tensor:
     images, channels, height, width = residual_shape
     [gradient] = new_maps(upstream, [(height, width)])
     block, blocks = channel_blocks(channels)
     grid = images * height * cdiv(width, TILE.value // block), blocks
     resize = resize_to_fit(upstream.shape, residual_shape, resizes=True)
-    resize_backward_kernel.launch_at(site, grid, upstream, gradient, resize, channels, block)
+    resize_backward_kernel.launch_at(cache, grid, upstream, gradient, resize, channels, block)
     return gradient

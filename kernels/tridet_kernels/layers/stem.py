@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tridet_kernels.layers.canvas import TILE, channel_blocks, new_map, own_row
 from tridet_kernels.layers.epilogue import load_bias, rectify
-from tridet_kernels.runtime.launch import Site, cdiv, kernel, warps
+from tridet_kernels.runtime.launch import LaunchCache, cdiv, kernel, warps
 
 FILTERS = tl.constexpr(64)
 COLOURS = tl.constexpr(3)
@@ -72,18 +72,18 @@ def max_pool_kernel(
     tl.store(target + pixel * CHANNELS + channel, best, (x < target_width) & (channel < CHANNELS))
 
 
-def stem(site: Site, source: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def stem(cache: LaunchCache, source: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     images, _, height, width = source.shape
     rows = cdiv(height, STRIDE.value)
     columns = cdiv(width, STRIDE.value)
     target = new_map(source, images, FILTERS.value, rows, columns)
     grid = images * rows * cdiv(columns, PIXELS.value), 1
-    stem_kernel.launch_at(site, grid, source, weight, target, height, width)
+    stem_kernel.launch_at(cache, grid, source, weight, target, height, width)
     return target
 
 
 def max_pool(
-    site: Site, source: torch.Tensor, biases: torch.Tensor | None, bias_starts: tuple[int, ...]
+    cache: LaunchCache, source: torch.Tensor, biases: torch.Tensor | None, bias_starts: tuple[int, ...]
 ) -> torch.Tensor:
     images, channels, height, width = source.shape
     rows = cdiv(height, 2)
@@ -91,5 +91,5 @@ def max_pool(
     target = new_map(source, images, channels, rows, columns)
     block, blocks = channel_blocks(channels)
     grid = images * rows * cdiv(columns, TILE.value // block), blocks
-    max_pool_kernel.launch_at(site, grid, source, target, biases, bias_starts, height, width, channels, block)
+    max_pool_kernel.launch_at(cache, grid, source, target, biases, bias_starts, height, width, channels, block)
     return target

@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 
 from tridet_kernels.primitives.levels import floats, pick
-from tridet_kernels.runtime.launch import Site, cdiv, kernel, warps
+from tridet_kernels.runtime.launch import LaunchCache, cdiv, kernel, warps
 
 ROWS = tl.constexpr(256)  # per step
 COLUMNS = tl.constexpr(16)  # per program
@@ -34,9 +34,9 @@ def sum_rows_kernel(
     tl.store(pick(totals, which) + column, tl.sum(total, 0), column < width)
 
 
-def sum_rows(site: Site, partials: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def sum_rows(cache: LaunchCache, partials: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     rows, columns = zip(*[own.shape for own in partials])
     totals = [own.new_empty(width) for own, width in zip(partials, columns)]
     grid = cdiv(max(columns), COLUMNS.value), len(partials)
-    sum_rows_kernel.launch_at(site, grid, tuple(partials), tuple(totals), floats(rows), floats(columns))
+    sum_rows_kernel.launch_at(cache, grid, tuple(partials), tuple(totals), floats(rows), floats(columns))
     return totals

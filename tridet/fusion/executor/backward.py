@@ -67,7 +67,7 @@ def network_backward(
         if step.residual is not None and needs_gradient[step.residual]:
             to_residual = gradients
             if step.resize_residual:
-                to_residual = [resize_backward(planned.site, gradients[0], trace.residual_shapes[planned.value])]
+                to_residual = [resize_backward(planned.cache, gradients[0], trace.residual_shapes[planned.value])]
             arriving[step.residual].append(to_residual)
 
         view = plan.folding.views[index]
@@ -77,7 +77,7 @@ def network_backward(
             from_others = _total(arriving[step.source])[0] if arriving[step.source] else None
             through_relu = planned.ends_source_relu
             total = pointwise_backward(
-                planned.site, gradients[0], (folded, view.start), sources[0], from_others, through_relu
+                planned.cache, gradients[0], (folded, view.start), sources[0], from_others, through_relu
             )
             arriving[step.source] = [[total]]
             wants_source = False
@@ -109,7 +109,7 @@ def network_backward(
     to_weights = plan.folding.backward(to_folded, terms)
     to_vectors = _vector_gradients(plan, partial_sums)
     if layout:
-        return unpack(plan.site, _total(arriving[0]), layout) if arriving[0] else None, to_weights, to_vectors
+        return unpack(plan.cache, _total(arriving[0]), layout) if arriving[0] else None, to_weights, to_vectors
     return [_total(parts)[0] if parts else None for parts in arriving], to_weights, to_vectors
 
 
@@ -117,15 +117,15 @@ def _after_convolution_backward(
     planned: PlannedStep, parts: list[Maps], kept: Sequence[Any], trace: Trace, before_relu: bool
 ) -> tuple[Maps, Tensor | None]:
     """The gradient of a step's convolution, given the `parts` of its value's. Also its vectors' partial sums."""
-    step, value, is_output, site = planned.step, planned.value, planned.is_output, planned.site
+    step, value, is_output, cache = planned.step, planned.value, planned.is_output, planned.cache
     layout = trace.layout
     partials: Tensor | None
     if step.group_norm:
         *convolved, statistics = kept[trace.between[value]][:-3]
         parameters = kept[trace.between[value]][-3:]
         gradients, partials = group_norm_backward(
-            site,
-            pack(site, _total(parts), layout) if layout and is_output else _total(parts),
+            cache,
+            pack(cache, _total(parts), layout) if layout and is_output else _total(parts),
             convolved,
             Parameters._make(map(_aligned, parameters)),
             statistics,
@@ -134,10 +134,10 @@ def _after_convolution_backward(
     else:
         rectified = list(kept[trace.values[value]]) if step.relu and not before_relu else []
         if layout:
-            gradients, partials = canvas_epilogue_backward(site, _total(parts), rectified, layout, not is_output)
+            gradients, partials = canvas_epilogue_backward(cache, _total(parts), rectified, layout, not is_output)
         else:
             gradient, partials = epilogue_backward(
-                site,
+                cache,
                 parts[0][0],
                 second_upstream=_total(parts[1:])[0] if len(parts) > 1 else None,
                 output=rectified[0] if rectified else None,
@@ -154,7 +154,7 @@ def _vector_gradients(plan: Plan, partial_sums: list[tuple[Any, Tensor]]) -> lis
     gradients: list[Tensor | None] = [None] * len(plan.trains_vector)
     if partial_sums:
         steps, partials = zip(*partial_sums)
-        for step, total in zip(steps, sum_rows(plan.site, partials)):
+        for step, total in zip(steps, sum_rows(plan.cache, partials)):
             if norm := step.group_norm:
                 total, gradients[norm.weight], gradients[norm.bias] = total.view(3, -1).unbind()
             if step.bias is not None:

@@ -56,7 +56,7 @@ def network(
         inputs = 1 if per_level else len(maps)
         plan = plans[key] = Plan(steps, outputs, weights, vectors, constants, dtype, inputs, per_level, input_gradients)
     folded, terms = plan.folding.forward()
-    values = [[level] for level in maps] if layout is None else [pack(plan.site, maps, layout)]
+    values = [[level] for level in maps] if layout is None else [pack(plan.cache, maps, layout)]
     # A dispatch mode, such as selective checkpointing, must see every convolution, and may keep its result.
     watched = bool(in_dispatch_mode())
     kept: list[Any] = [folded, terms]
@@ -71,11 +71,11 @@ def network(
         x = x.relu() if planned.step.relu_first else x
         weight = folded.as_strided(*view)
         if planned.is_stem and not watched and x.shape[1] == view.shape[1]:
-            return stem(planned.site, x, weight)
+            return stem(planned.cache, x, weight)
         return torch.conv2d(x, weight, None, *planned.geometry).contiguous(memory_format=CHANNELS_LAST)
 
     def run(planned: PlannedStep, view: View) -> Maps:
-        step, value, site = planned.step, planned.value, planned.site
+        step, value, cache = planned.step, planned.value, planned.cache
         sources = values[step.source]
         bias = terms if planned.shifts else None if step.bias is None else vectors[step.bias]
         starts = planned.shifts or (0,)
@@ -85,12 +85,12 @@ def network(
         after = bias, starts, residual, step.resize_residual, step.relu
         # PyTorch's convolution has the error for a map with the wrong channels.
         if planned.is_pointwise and planned.has_epilogue and not watched and sources[0].shape[1] == view.shape[1]:
-            return [pointwise(site, sources[0], (folded, view.start), view.shape[0], *after)]
+            return [pointwise(cache, sources[0], (folded, view.start), view.shape[0], *after)]
 
         result = [convolve(planned, view, x) for x in sources]
         if step.max_pool:  # a maximum commutes with bias and ReLU, and leaves them a fraction of the pixels
             if step.max_pool == POOLING and step.relu and not plan.needs_gradient[value]:
-                return [max_pool(site, result[0], bias, starts)]
+                return [max_pool(cache, result[0], bias, starts)]
             pooled, positions = _max_pool(result[0], *step.max_pool)
             if plan.needs_gradient[value]:
                 keep(trace.between, value, (result[0], positions))
@@ -98,18 +98,18 @@ def network(
         if norm := step.group_norm:
             parameters = Parameters(bias, vectors[norm.weight], vectors[norm.bias])
             normalised, statistics = group_norm(
-                site, result, parameters, layout or layout_of(result), norm.groups, norm.eps
+                cache, result, parameters, layout or layout_of(result), norm.groups, norm.eps
             )
             if plan.needs_gradient[value]:
                 keep(trace.between, value, (*result, statistics, *parameters))
-            return unpack(site, normalised, layout) if layout and planned.is_output else normalised
+            return unpack(cache, normalised, layout) if layout and planned.is_output else normalised
         if not (layout or planned.has_epilogue):
             return result
         targets = list(map(torch.empty_like, result)) if watched else result
         if layout:
             bias = terms[starts[0] :] if planned.shifts else bias
-            return canvas_epilogue(site, result, targets, bias, layout, step.relu, to_canvas=not planned.is_output)
-        epilogue(site, result[0], targets[0], *after)
+            return canvas_epilogue(cache, result, targets, bias, layout, step.relu, to_canvas=not planned.is_output)
+        epilogue(cache, result[0], targets[0], *after)
         return targets
 
     for value, own in enumerate(values):

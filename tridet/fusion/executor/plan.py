@@ -12,7 +12,7 @@ from torch import Tensor
 from tridet_kernels.layers import stem
 from tridet_kernels.layers.fold_weights import Folding
 from tridet_kernels.layers.pointwise import CHANNEL_STEP
-from tridet_kernels.runtime.launch import Site
+from tridet_kernels.runtime.launch import LaunchCache
 
 _DTYPE = attrgetter("dtype")
 _REQUIRES_GRAD = attrgetter("requires_grad")
@@ -30,7 +30,7 @@ class PlannedStep(NamedTuple):
     is_stem: bool
     ends_source_relu: bool  # its source comes straight from a ReLU, and the backward pass meets no reader after it
     spent: list[int]  # the values that no later step reads
-    site: Site
+    cache: LaunchCache
 
 
 class Plan:
@@ -56,7 +56,7 @@ class Plan:
             _check(step, weight, vectors, constants)
         self.signature = signature(weights, vectors, constants)
         self.inputs = inputs
-        self.site: Site = {}  # for the launches that belong to no step
+        self.cache: LaunchCache = {}  # for the launches that belong to no step
         recording = input_gradients is not None
         self.trains_weight = [recording and weight.requires_grad for weight in weights]
         self.trains_vector = [recording and vector.requires_grad for vector in vectors]
@@ -96,7 +96,7 @@ class Plan:
                     is_stem=own_products and weight.shape == stem.WEIGHT_SHAPE and geometry == stem.GEOMETRY,
                     ends_source_relu=step.source in rectified and first_reader[step.source] == index,
                     spent=[read for read in _reads(step) if last_reader[read] == index and read not in outputs],
-                    site={},
+                    cache={},
                 )
             )
 
