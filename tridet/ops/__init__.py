@@ -1,6 +1,10 @@
-"""Drop-ins for `torchvision.ops`, and the fused ops that detectors are built from."""
+"""Drop-ins for `torchvision.ops`, and the fused ops that detectors are built from.
 
-from typing import TYPE_CHECKING, Any
+Every name of `torchvision.ops` is here. Those without a kernel are torchvision's own.
+"""
+
+import torchvision.ops
+from torchvision.ops import *  # noqa: F403
 
 from tridet.core.dense_config import ATSS, DenseConfig, DynamicK, TaskAligned
 from tridet.core.fcos_config import FCOSConfig
@@ -18,13 +22,12 @@ from tridet.ops.dense.fcos_loss import fcos_loss
 from tridet.ops.dense.focal_loss import sigmoid_focal_loss
 from tridet.ops.dense.retinanet_loss import retinanet_loss
 from tridet.ops.detections.nms import batched_nms, nms, padded_nms
+from tridet.ops.drop_in import mirror_submodules
 from tridet.ops.layers.gather_patches import gather_patches
 from tridet.ops.layers.normalize_images import normalize_images
+from tridet.ops.rois.multiscale_roi_module import MultiScaleRoIAlign
 from tridet.ops.rois.roi_align import RoIAlign, infer_strides, multiscale_roi_align, roi_align
 from tridet.ops.rois.roi_pool import RoIPool, padded_roi_pool, roi_pool
-
-if TYPE_CHECKING:
-    from tridet.ops.rois.multiscale_roi_module import MultiScaleRoIAlign
 
 __all__ = [
     "ATSS",
@@ -66,11 +69,6 @@ __all__ = [
     "sample_boxes",
     "sigmoid_focal_loss",
 ]
+__all__ += [name for name in torchvision.ops.__all__ if name not in __all__]
 
-
-def __getattr__(name: str) -> Any:
-    if name == "MultiScaleRoIAlign":  # its base class is in torchvision, which is slow to import and imports Triton
-        from tridet.ops.rois.multiscale_roi_module import MultiScaleRoIAlign
-
-        return MultiScaleRoIAlign
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+mirror_submodules(__name__)

@@ -1,12 +1,16 @@
-"""What every drop-in for `torchvision.ops` does with input that only PyTorch's own machinery can serve."""
+"""Standing in for `torchvision.ops`: its submodules, and input that only PyTorch's own machinery can serve."""
 
 from __future__ import annotations
 
 import functools
+import pkgutil
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import torch
+import torchvision.ops
 from torch.fx import Proxy
 
 from tridet.runtime.torch_internals import in_jit_trace
@@ -35,3 +39,21 @@ def drop_in(original: Callable[..., Any]) -> Callable[[Function], Function]:
         return cast(Function, call)
 
     return declare
+
+
+def mirror_submodules(package_name: str) -> None:
+    """Give a package each public submodule of `torchvision.ops`, such as `boxes`, with its drop-ins in place.
+
+    As in torchvision, a function hides a module of its name, which `from ... import` still reaches.
+    """
+    package = sys.modules[package_name]
+    drop_ins = {name: getattr(package, name) for name in torchvision.ops.__all__}
+    for _, name, _ in pkgutil.iter_modules(torchvision.ops.__path__):
+        original = sys.modules.get(f"torchvision.ops.{name}")
+        if original is None or name.startswith("_"):
+            continue
+        mirror = sys.modules.setdefault(f"{package_name}.{name}", ModuleType(f"{package_name}.{name}"))
+        for attribute, value in vars(original).items():
+            if not attribute.startswith("__"):
+                setattr(mirror, attribute, drop_ins.get(attribute, value))
+        vars(package).setdefault(name, mirror)
