@@ -48,6 +48,29 @@ def test_a_working_gpu_takes_the_kernels_in_silence(gpu):
         assert backend.backend_for(ON_GPU) == "triton"
 
 
+def test_blocks_that_end_in_another_order_leave_no_backend_forced(monkeypatch):
+    """As those of two threads can."""
+    monkeypatch.delenv("TRIDET_BACKEND", raising=False)
+    blocks = [backend.backend(name) for name in ("reference", "torch", "reference")]
+    for block in blocks:
+        block.__enter__()
+    seen = []
+    for index in (2, 0, 1):
+        blocks[index].__exit__(None, None, None)
+        seen.append(backend._forced[0])
+    assert seen == ["torch", "torch", None]
+
+
+def test_a_backend_can_be_forced_inside_a_compiled_function():
+    def choices(x):
+        with backend.backend("torch"):
+            with backend.backend("reference"):
+                inner = backend.backend_for(x)
+            return x + 1, inner, backend.backend_for(x)
+
+    assert torch.compile(choices, fullgraph=True, backend="eager")(torch.ones(1))[1:] == ("reference", "torch")
+
+
 def test_a_kernel_that_fails_raises(kernels, device, monkeypatch):
     def fail(*arguments, **keywords):
         raise RuntimeError("the compiler failed")

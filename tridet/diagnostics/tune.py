@@ -21,6 +21,10 @@ def check_tunable(device: torch.device) -> None:
         raise ValueError(f"there is nothing to tune: {obstacle}")
     if os.environ.get("TRITON_INTERPRET") == "1":
         raise ValueError("the interpreter cannot be tuned: unset TRITON_INTERPRET")
+    from tridet_kernels.runtime.triton_internals import IS_KNOWN
+
+    if not IS_KNOWN:
+        raise ValueError("there is nothing to tune: tridet has not met this Triton, so kernels take default configs")
 
 
 def tune(workload: Workload, settings: Iterable[Setting]) -> None:

@@ -19,18 +19,14 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 OLDEST_TRITON = (3, 6)
 OLDEST_CAPABILITY = (7, 0)
 
-
-class _Choice:
-    forced: str | None = None
-
-
-_choice = _Choice()
+# The names of the open `backend` blocks, latest first. Those of two threads may end in any order.
+_forced: list[str | None] = [None]
 _kernels_run_on: dict[torch.device, bool] = {}
 
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Force a backend in this process, over `TRIDET_BACKEND`.
+    """Force a backend in every thread of this process, over `TRIDET_BACKEND`.
 
     Args:
         name: `"triton"` for the kernels; `"torch"` for what runs where they cannot; `"reference"` for the plain
@@ -38,16 +34,16 @@ def backend(name: str) -> Iterator[None]:
     """
     if name not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS}, got {name!r}")
-    previous, _choice.forced = _choice.forced, name
+    _forced.insert(0, name)
     try:
         yield
     finally:
-        _choice.forced = previous
+        _forced.remove(name)
 
 
 def backend_for(tensor: Tensor) -> str:
     """The backend of an op on `tensor`, whatever its dtype."""
-    forced = _choice.forced or os.environ.get("TRIDET_BACKEND")
+    forced = _forced[0] or os.environ.get("TRIDET_BACKEND")
     if not forced:
         return "triton" if tensor.is_cuda and _can_run_kernels(tensor.device) else "torch"
     if forced not in BACKENDS:

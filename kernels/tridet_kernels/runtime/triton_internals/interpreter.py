@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter compute what a GPU computes, for the length of one launch. Uses its private API.
+"""Makes Triton's interpreter compute what a GPU computes, for the length of one launch.
 
 Left alone, it truncates casts to bfloat16, does bfloat16 arithmetic on the raw bits, keeps float arguments in
 float64, cannot broadcast a comparison of scalars and, in Triton 3.6, fails on bool arguments and on loop bounds known
@@ -32,7 +32,8 @@ def _narrow(values: Any) -> TensorHandle:
     return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
-def _repairs() -> list[tuple[Any, str, Any]]:
+def repairs() -> list[tuple[Any, str, Any]]:
+    """Each attribute to replace: its owner, its name and its new value."""
     cast, binary, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
     convert, patch_tensor = interpreter._implicit_cvt, interpreter._patch_lang_tensor
     reduce_slowly = interpreter.ReduceOps.generic_reduce
@@ -96,8 +97,7 @@ def _repairs() -> list[tuple[Any, str, Any]]:
 
 
 @contextmanager
-def repaired() -> Iterator[None]:
-    repairs = _repairs()
+def repaired(repairs: list[tuple[Any, str, Any]]) -> Iterator[None]:
     originals = [(owner, name, getattr(owner, name, _ABSENT)) for owner, name, _ in repairs]
     for owner, name, value in repairs:
         setattr(owner, name, value)
