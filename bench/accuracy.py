@@ -41,8 +41,10 @@ class Stock(nn.Module):
         images = [image[:, :height, :width] for image, (height, width) in zip(pixels, sizes)]
         targets = []
         for target in batch.targets.to_list():
-            objects = target["labels"] >= 0
-            targets.append({"boxes": target["boxes"][objects], "labels": target["labels"][objects] + self.first_label})
+            is_object = target["labels"] >= 0
+            targets.append(
+                {"boxes": target["boxes"][is_object], "labels": target["labels"][is_object] + self.first_label}
+            )
         return self.model(images, targets)
 
 

@@ -1,4 +1,4 @@
-"""What a benchmark case is. Each module of `bench.cases` lists its own in `CASES`."""
+"""What a benchmark case is. Each module of `bench.cases` lists its cases in `CASES`."""
 
 import importlib
 import pkgutil
@@ -18,20 +18,21 @@ COMPILED_OP_SECONDS = 6
 
 @dataclass(frozen=True)
 class Case:
-    """One piece of work at one size, done in each of tridet's `ways` and by each peer. All these are contenders.
+    """One piece of work at one size. Its contenders are tridet's `variants` and the peers that they are compared with.
 
     Args:
         build: `build(contender, s, **options)` makes seeded inputs and returns the call to time. It must be picklable.
         parameters: Those in `SETTING_KEYS` make the `Setting`, `s`. The others are `options`.
-        gpu: The peers on a GPU, each with the least speed-up wanted over it, or None. Empty to leave the case out.
+        gpu: The peers on a GPU, each with the target speed-up over it, or None. Empty to leave the case out.
         cpu: Likewise without a GPU.
-        without_target: Those of the `ways` that are timed beside the peers, but not held to their speed-ups.
+        variants: The forms in which tridet does the work, such as an accelerated model and tridet's own.
+        without_target: The `variants` that are timed beside the peers, but not held to the targets.
         stage: The stage of `python -m bench.run` that times it.
         headline: On a GPU, `pytest --benchmark-only` times it by default, and it moves to the first stage.
         cpu_headline: Without a GPU, `pytest --benchmark-only` times it by default.
-        memory: On a GPU, the largest share wanted of the peers' peak memory.
+        memory_target: On a GPU, the largest share of a peer's peak memory that tridet should need.
         graphs: Every contender replays CUDA graphs.
-        least_bytes: What any implementation must move, for the share of copy bandwidth reached.
+        min_bytes: The memory traffic that any implementation needs, for the share of copy bandwidth reached.
         seconds: The time planned for it on a GPU, with compiling, if it is not that of an op.
     """
 
@@ -40,14 +41,14 @@ class Case:
     parameters: dict[str, Any]
     gpu: dict[str, float | None] = field(default_factory=dict)
     cpu: dict[str, float | None] = field(default_factory=dict)
-    ways: tuple[str, ...] = ("tridet",)
+    variants: tuple[str, ...] = ("tridet",)
     without_target: tuple[str, ...] = ()
     stage: str = "ops"
     headline: bool = False
     cpu_headline: bool = False
-    memory: float | None = None
+    memory_target: float | None = None
     graphs: bool = False
-    least_bytes: int = 0
+    min_bytes: int = 0
     seconds: int | None = None
 
     def peers(self, device):
@@ -59,8 +60,8 @@ class Case:
     def make_call(self, contender, device):
         torch.manual_seed(0)
         options = dict(self.parameters)
-        chosen = {key: options.pop(key) for key in SETTING_KEYS if key in options}
-        return self.build(contender, setting(device, **{"images": 1} | chosen), **options)
+        shared = {key: options.pop(key) for key in SETTING_KEYS if key in options}
+        return self.build(contender, setting(device, **{"images": 1} | shared), **options)
 
     @property
     def size(self):
@@ -87,5 +88,5 @@ def _describe(key, value):
 
 def all_cases():
     package = importlib.import_module("bench.cases")
-    modules = [importlib.import_module(f"bench.cases.{found.name}") for found in pkgutil.iter_modules(package.__path__)]
-    return [case for module in modules for case in module.CASES]
+    names = [module.name for module in pkgutil.iter_modules(package.__path__)]
+    return [case for name in names for case in importlib.import_module(f"bench.cases.{name}").CASES]

@@ -15,7 +15,7 @@ import torch
 import tridet
 from bench import report
 from bench.case import Case
-from bench.cases import fcos_loss, one_side, postprocess, rois, steps, two_stage, yolo_loss
+from bench.cases import fcos_loss, from_harness, postprocess, rois, steps, two_stage, yolo_loss
 from bench.harness.cost import batched_nms_as_on_cuda, count, measure
 from bench.timing import refuse_fallbacks
 
@@ -29,7 +29,7 @@ COLUMNS = ["Stage", "Launches", "Syncs", "MB", "Peer: launches", "Syncs", "MB"]
 STAGES = [
     Case("FCOS assignment and losses", fcos_loss.build, {"classes": 80}),
     Case("FCOS post-processing", postprocess.build_fcos, {"classes": 80}),
-    *(Case(name, partial(one_side, stage), {}) for name, stage in two_stage.STAGES.items()),
+    *(Case(name, partial(from_harness, stage), {}) for name, stage in two_stage.STAGES.items()),
     Case("Multi-scale RoIAlign", partial(rois.build, "MultiScaleRoIAlign"), {"channels": 64, "rois": 8, "bins": 7}),
     Case("Faster R-CNN post-processing", postprocess.build_faster_rcnn, {"classes": 80}),
 ]
@@ -39,7 +39,10 @@ STAGES += [
 ]
 STEPS = [
     Case(
-        f"A whole {title} training step", partial(steps.build, family, True), {"size": (64, 96)}, ways=("accelerated",)
+        f"A whole {title} training step",
+        partial(steps.build, family, True),
+        {"size": (64, 96)},
+        variants=("accelerated",),
     )
     for title, family in (("FCOS", "fcos"), ("Faster R-CNN", "faster_rcnn"))
 ]
@@ -73,10 +76,10 @@ def counts_of(case, contender):
 def shortfalls(name, ours, theirs):
     """A sentence for each count in which tridet is behind."""
     for kind in ("launches", "syncs", "bytes"):
-        own = getattr(ours, kind)
-        stock = getattr(theirs, kind)
-        if own is not None and own > stock:
-            yield f"- {name} needs {own:,} {kind}, where its peer needs {stock:,}."
+        our_count = getattr(ours, kind)
+        peer_count = getattr(theirs, kind)
+        if our_count is not None and our_count > peer_count:
+            yield f"- {name} needs {our_count:,} {kind}, where its peer needs {peer_count:,}."
 
 
 def main():
@@ -90,7 +93,7 @@ def main():
     rows = []
     behind = []
     for case in cases:
-        ours = counts_of(case, case.ways[0])
+        ours = counts_of(case, case.variants[0])
         with batched_nms_as_on_cuda():
             theirs = counts_of(case, next(iter(case.cpu), "torchvision"))
         rows.append([case.name, *ours.cells(), *theirs.cells()])

@@ -54,7 +54,7 @@ def score_as_if_trained(model, image, candidates):
     outputs = []
     with layer.register_forward_hook(lambda _, inputs, output: outputs.append(output)):
         model.eval()([image])
-    logits = torch.cat([output.movedim(1, -1).flatten(0, -2) for output in outputs])  # [places, channels]
+    logits = torch.cat([output.movedim(1, -1).flatten(0, -2) for output in outputs])  # [locations, channels]
     mean = logits.mean(0)
     scale = LOGIT_DEVIATION / (logits - mean).std()
     logits = (logits - mean) * scale
@@ -88,9 +88,9 @@ def on_lists(step, config):
         scales = [min(config.min_size / min(size), config.max_size / max(size)) for size in sizes]
         resized = list(map(resize, images, scales))
         if targets is not None:
-            targets = [own | {"boxes": own["boxes"] * scale} for own, scale in zip(targets, scales)]
+            targets = [target | {"boxes": target["boxes"] * scale} for target, scale in zip(targets, scales)]
             return step(tridet.Batch.from_lists(resized, targets))
-        found = step(tridet.Batch.from_lists(resized)).to_list()
-        return [own | {"boxes": own["boxes"] / scale} for own, scale in zip(found, scales)]
+        detections = step(tridet.Batch.from_lists(resized)).to_list()
+        return [per_image | {"boxes": per_image["boxes"] / scale} for per_image, scale in zip(detections, scales)]
 
     return call

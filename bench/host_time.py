@@ -50,9 +50,9 @@ DROP_IN_COLUMNS = ["Drop-in", "Microseconds", "Launches, PyTorch's included", "P
 
 
 @functools.cache
-def narrow_model(family, own):
+def narrow_model(family, own_model):
     model = stock_model(family, num_classes=3, min_size=SIDE, max_size=8 * SIDE, **FEW_BOXES[family])
-    if own:
+    if own_model:
         model = tridet.models.from_torchvision(model)
     for tensor in (*model.parameters(), *model.buffers()):
         shape = [size // 8 if axis < 2 and size % 64 == 0 else size for axis, size in enumerate(tensor.shape)]
@@ -60,11 +60,11 @@ def narrow_model(family, own):
     return model
 
 
-def make_step(family, way, training):
+def make_step(family, variant, training):
     """A function of images: forward and backward in bfloat16, or inference."""
-    model = copy.deepcopy(narrow_model(family, own=way == "own model")).train(training)
-    forward = tridet.accelerate(model) if way == "accelerated" else model
-    if way == "own model":
+    model = copy.deepcopy(narrow_model(family, own_model=variant == "own model")).train(training)
+    forward = tridet.accelerate(model) if variant == "accelerated" else model
+    if variant == "own model":
         model.to(memory_format=torch.channels_last)
         forward = on_lists(model if training else model.predict, model.config)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -116,8 +116,8 @@ def time_new_sizes(steps):
     return times
 
 
-def step_row(family, way, training, new_sizes, profile):
-    steps = [make_step(family, way, training), make_step(family, "torchvision", training)]
+def step_row(family, variant, training, new_sizes, profile):
+    steps = [make_step(family, variant, training), make_step(family, "torchvision", training)]
     time_steps(steps, SIZES[:1] * 2)
     if new_sizes:  # the median size, each at the better of two tries
         tries = torch.tensor([time_new_sizes(steps) for _ in range(2)])
@@ -157,19 +157,19 @@ def drop_ins():
     rois = list(s.random_boxes(2, 4))
     pool = ops.MultiScaleRoIAlign(list("0123"), 2, 2)
     call = functools.partial
-    found = {
+    calls = {
         "nms": (call(ops.nms, others, scores, 0.5), []),
         "batched_nms": (call(ops.batched_nms, others, scores, torch.arange(8) % 2, 0.5), []),
         "sigmoid_focal_loss": (call(ops.sigmoid_focal_loss, logits, torch.zeros(8, 4), reduction="sum"), [logits]),
         "MultiScaleRoIAlign": (call(pool, dict(zip("0123", maps)), rois, [s.image_size] * 2), maps),
     }
     for name in ("roi_align", "roi_pool"):
-        found[name] = call(getattr(ops, name), maps[0], rois, 2, 1 / 4), maps[:1]
+        calls[name] = call(getattr(ops, name), maps[0], rois, 2, 1 / 4), maps[:1]
     for name in ("box_iou", "generalized_box_iou"):
-        found[name] = call(getattr(ops, name), boxes, others), [boxes]
+        calls[name] = call(getattr(ops, name), boxes, others), [boxes]
     for name in ("generalized_box_iou_loss", "distance_box_iou_loss", "complete_box_iou_loss"):
-        found[name] = call(getattr(ops, name), boxes, others, reduction="sum"), [boxes]
-    return found
+        calls[name] = call(getattr(ops, name), boxes, others, reduction="sum"), [boxes]
+    return calls
 
 
 def drop_in_row(forward, inputs, profile):
@@ -199,9 +199,9 @@ def show_profile(call):
 def step_rows():
     models = [(family, "accelerated") for family in FEW_BOXES] + [(family, "own model") for family in OWN_FAMILIES]
     rows = {}
-    for (family, way), mode, sizes in itertools.product(models, ("training", "inference"), ("fixed", "changing")):
-        name = f"{family} {way} {mode} {sizes} sizes"
-        rows[name] = functools.partial(step_row, family, way, mode == "training", sizes == "changing")
+    for (family, variant), mode, sizes in itertools.product(models, ("training", "inference"), ("fixed", "changing")):
+        name = f"{family} {variant} {mode} {sizes} sizes"
+        rows[name] = functools.partial(step_row, family, variant, mode == "training", sizes == "changing")
     return rows
 
 

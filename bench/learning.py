@@ -18,17 +18,17 @@ from tridet.training import TrainStep, set_learning_rate
 SIZE = (64, 96)
 BATCH = 8
 STEPS = 150
-RATE = 1e-3
-UNSEEN = 64  # images
-ENOUGH = 0.8
+LEARNING_RATE = 1e-3
+VALIDATION_IMAGES = 64
+MIN_RECALL = 0.8
 
 
-def count_found(detections, target):
-    """How many of an image's N objects one of its N best detections names, with an IoU of 0.5 or more."""
+def count_true_positives(detections, target):
+    """How many of an image's N ground-truth boxes one of its N best detections matches, in class and at IoU 0.5."""
     objects = len(target["boxes"])
     overlaps = box_iou(target["boxes"], detections["boxes"][:objects]) >= 0.5
-    named = target["labels"][:, None] == detections["labels"][:objects]
-    return int((overlaps & named).any(1).sum())
+    same_class = target["labels"][:, None] == detections["labels"][:objects]
+    return int((overlaps & same_class).any(1).sum())
 
 
 def batches(split, count):
@@ -37,23 +37,23 @@ def batches(split, count):
 
 
 def train(model, split, steps, capture):
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
     step = TrainStep(model.train(), optimizer, clip_norm=10, capture=capture)
     for number, batch in enumerate(batches(split, steps)):
         progress = (number + 0.5) / steps
-        set_learning_rate(optimizer, RATE * min(10 * progress, 1 - progress))
+        set_learning_rate(optimizer, LEARNING_RATE * min(10 * progress, 1 - progress))
         step(batch)
 
 
-def share_found(model, split, capture):
+def recall_of(model, split, capture):
     step = InferenceStep(model.eval(), capture=capture)
-    found = 0
+    true_positives = 0
     objects = 0
     for batch in batches(split, len(split) // BATCH):
         for detections, target in zip(step(batch).to("cpu").to_list(), batch.targets.to_list(), strict=True):
-            found += count_found(detections, target)
+            true_positives += count_true_positives(detections, target)
             objects += len(target["boxes"])
-    return found / objects
+    return true_positives / objects
 
 
 def main(argv=None):
@@ -65,13 +65,13 @@ def main(argv=None):
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     with tempfile.TemporaryDirectory() as folder:
-        dataset = load_dataset(make_shapes(folder, val=UNSEEN, size=SIZE))
+        dataset = load_dataset(make_shapes(folder, val=VALIDATION_IMAGES, size=SIZE))
         model = models.build(arguments.model, len(dataset.split("train").classes))
         model.to(device, memory_format=torch.channels_last)
         train(model, dataset.split("train"), arguments.steps, arguments.capture)
-        share = share_found(model, dataset.split("val"), arguments.capture)
-    print(f"After {arguments.steps} steps it finds {share:.0%} of unseen objects, and needs {ENOUGH:.0%}")
-    return int(share < ENOUGH)
+        recall = recall_of(model, dataset.split("val"), arguments.capture)
+    print(f"After {arguments.steps} steps it finds {recall:.0%} of unseen objects, and needs {MIN_RECALL:.0%}")
+    return int(recall < MIN_RECALL)
 
 
 if __name__ == "__main__":

@@ -61,5 +61,5 @@ def benchmark_rows(device, every_case):
     return {
         f"{case.title}: {contender}": (case, contender)
         for case in cases
-        for contender in (*case.ways, *case.peers(device))
+        for contender in (*case.variants, *case.peers(device))
     }

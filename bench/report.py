@@ -27,9 +27,10 @@ def describe_machine():
     return ", ".join(f"{name} {value}" for name, value in machine().items())
 
 
-def verdict(share):
-    """`share` is what was reached over what was wanted."""
-    return "met" if share >= 1 else "missed by under 5%" if share >= 0.95 else "MISSED"
+def verdict(share_of_target):
+    if share_of_target >= 1:
+        return "met"
+    return "missed by under 5%" if share_of_target >= 0.95 else "MISSED"
 
 
 def is_chosen(name, patterns):

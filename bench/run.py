@@ -81,13 +81,13 @@ def run_case(case, device, worker, page):
             page.add_failure(f"{case.name}, {case.size}: {contender}", error)
             return None
 
-    ways = {way: time(way) for way in case.ways}
+    variants = {variant: time(variant) for variant in case.variants}
     for peer, target in case.peers(device).items():
         theirs = time(peer)
-        for way, ours in ways.items():
-            name = case.name if way == "tridet" else f"{case.name}, {way}"
-            wanted = None if way in case.without_target else target
-            verdicts = compare(ours, theirs, wanted, case.memory) if ours and theirs else ["", "", ""]
+        for variant, ours in variants.items():
+            name = case.name if variant == "tridet" else f"{case.name}, {variant}"
+            variant_target = None if variant in case.without_target else target
+            verdicts = compare(ours, theirs, variant_target, case.memory_target) if ours and theirs else ["", "", ""]
             page.add_row(TIMING_COLUMNS, [name, case.size, describe(ours), peer, describe(theirs), *verdicts])
 
 
@@ -97,8 +97,8 @@ def describe(timing):
     parts = [f"{timing.seconds * 1e3:.3f}"]
     if timing.device_seconds:
         parts.append(f"device {timing.device_seconds * 1e3:.3f}")
-    if timing.of_copy_bandwidth:
-        parts.append(f"{timing.of_copy_bandwidth:.0%} of copy bandwidth")
+    if timing.copy_bandwidth_share:
+        parts.append(f"{timing.copy_bandwidth_share:.0%} of copy bandwidth")
     return ", ".join(parts)
 
 

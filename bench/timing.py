@@ -24,7 +24,7 @@ class Timing(NamedTuple):
     seconds: float  # the median wall time of a call
     peak_bytes: int | None = None  # with inputs and weights
     device_seconds: float | None = None
-    of_copy_bandwidth: float | None = None
+    copy_bandwidth_share: float | None = None
 
 
 def default_device():
@@ -98,8 +98,8 @@ def _time_on_gpu(benchmark, case, contender, device, count_rounds):
         measured["peak_bytes"] = torch.cuda.max_memory_allocated() - resident_bytes
     device_seconds = _device_seconds(call, head_start=2 * benchmark.stats["median"])
     measured["device_seconds"] = device_seconds
-    if case.least_bytes and device_seconds and _copy_bandwidth():
-        measured["of_copy_bandwidth"] = case.least_bytes / device_seconds / _copy_bandwidth()
+    if case.min_bytes and device_seconds and _copy_bandwidth():
+        measured["copy_bandwidth_share"] = case.min_bytes / device_seconds / _copy_bandwidth()
 
 
 @functools.cache

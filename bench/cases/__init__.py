@@ -19,7 +19,7 @@ def autocast(s):
     return torch.autocast(s.device.type, s.dtype)
 
 
-def one_side(stage, contender, s, **options):
-    """Build from a function of `harness`, which returns both tridet's call and torchvision's."""
+def from_harness(stage, contender, s, **options):
+    """Build from a function of `bench.harness`, which returns both tridet's call and torchvision's."""
     ours, theirs = stage(s, **options)
     return autocast(s)(ours if contender == "tridet" else theirs)

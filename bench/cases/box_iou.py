@@ -25,7 +25,7 @@ def case(name, rows, columns, backward=False, **fields):
         {"rows": rows, "columns": columns, "backward": backward},
         gpu={"torchvision": 1} if small else {"torchvision": 2, "compiled": None},
         cpu={} if small else {"torchvision": 1},
-        least_bytes=(1 + backward) * (4 * rows * columns + 16 * (rows + columns)),
+        min_bytes=(1 + backward) * (4 * rows * columns + 16 * (rows + columns)),
         **fields,
     )
 

@@ -69,7 +69,7 @@ CASES = [
         functools.partial(build, name),
         {"size": (480, 640)},
         cpu={PEER: 1},
-        ways=("ONNX file", "detect"),
+        variants=("ONNX file", "detect"),
         without_target=("detect",),
         stage="export",
         seconds=120,

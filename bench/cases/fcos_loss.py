@@ -44,7 +44,7 @@ def case(images, boxes, layout=None, **fields):
     parameters = {"images": images, "size": COCO, "classes": 80, "boxes": boxes, **(layout or {})}
     cells = sum(-(-COCO[0] // stride) * -(-COCO[1] // stride) for stride in FCOS_STRIDES)
     width = parameters.get("dtype", torch.float32).itemsize
-    return Case("fcos_loss", build, parameters, least_bytes=images * cells * (3 * 80 + 5) * width, **fields)
+    return Case("fcos_loss", build, parameters, min_bytes=images * cells * (3 * 80 + 5) * width, **fields)
 
 
 CASES = [

@@ -32,19 +32,19 @@ def build_focal(contender, s, rows, classes, labelled):
 
 def build_iou(name, contender, s, count):
     function = drop_in(name, contender)
-    wanted = s.random_boxes(count)
-    predicted = (wanted + torch.randn_like(wanted)).requires_grad_()
-    return lambda: torch.autograd.grad(function(predicted, wanted, reduction="sum"), predicted)
+    ground_truth = s.random_boxes(count)
+    predicted = (ground_truth + torch.randn_like(ground_truth)).requires_grad_()
+    return lambda: torch.autograd.grad(function(predicted, ground_truth, reduction="sum"), predicted)
 
 
 def focal_case(rows, peers, dtype=torch.float32, labelled=False):
     parameters = {"rows": rows, "classes": 80, "dtype": dtype, "labelled": labelled}
     arrays = 3 if labelled else 5
-    return Case("sigmoid_focal_loss", build_focal, parameters, **peers, least_bytes=arrays * rows * 80 * dtype.itemsize)
+    return Case("sigmoid_focal_loss", build_focal, parameters, **peers, min_bytes=arrays * rows * 80 * dtype.itemsize)
 
 
 def iou_case(name, count, peers):
-    return Case(name, partial(build_iou, name), {"count": count}, **peers, least_bytes=80 * count)
+    return Case(name, partial(build_iou, name), {"count": count}, **peers, min_bytes=80 * count)
 
 
 CASES = [

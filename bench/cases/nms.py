@@ -36,7 +36,7 @@ def build_padded(contender, s, count, kept):
     boxes, scores, labels = scene(s, count, crowded=True, groups=80)
     if contender == "tridet":
         return partial(ops.padded_nms, boxes, scores, 0.5, kept, groups=labels)
-    return lambda: [torchvision.ops.batched_nms(*own, 0.5)[:kept] for own in zip(boxes, scores, labels)]
+    return lambda: [torchvision.ops.batched_nms(*image, 0.5)[:kept] for image in zip(boxes, scores, labels)]
 
 
 def case(count, peers, crowded=True, groups=1, **fields):

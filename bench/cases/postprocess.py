@@ -3,7 +3,7 @@
 from functools import partial
 
 from bench.case import HALF, Case
-from bench.cases import one_side
+from bench.cases import from_harness
 from bench.harness import postprocess
 from bench.harness.inputs import COCO
 
@@ -14,9 +14,9 @@ def unpadded(stage, s, **options):
     return lambda: ours().to_list(), theirs
 
 
-build_fcos = partial(one_side, partial(unpadded, postprocess.fcos))
-build_retinanet = partial(one_side, partial(unpadded, postprocess.retinanet))
-build_faster_rcnn = partial(one_side, partial(unpadded, postprocess.roi_head, level=-8))
+build_fcos = partial(from_harness, partial(unpadded, postprocess.fcos))
+build_retinanet = partial(from_harness, partial(unpadded, postprocess.retinanet))
+build_faster_rcnn = partial(from_harness, partial(unpadded, postprocess.roi_head, level=-8))
 TWO = {"images": 2, "size": COCO, "classes": 80}
 SIXTEEN = TWO | {"images": 16}
 

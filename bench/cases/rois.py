@@ -38,7 +38,7 @@ def case(name, images, rois, layout=None, bins=7, on_cpu=False, **fields):
         parameters,
         gpu={"torchvision": 4 if layout == HALF and name != "roi_pool" else 2},
         cpu={"torchvision": 1} if on_cpu else {},
-        least_bytes=images * channels * (cells + 2 * rois * bins**2) * width,
+        min_bytes=images * channels * (cells + 2 * rois * bins**2) * width,
         **fields,
     )
 

@@ -22,7 +22,7 @@ from tridet.inference import InferenceStep
 from tridet.training import TrainStep
 
 CANDIDATES = 500  # scores above the threshold in an image of COCO's size, and in proportion in smaller ones
-MASKED_DETECTIONS = 20  # each costs a pass through a mask or keypoint head
+MAX_MASKS = 20  # each costs a pass through a mask or keypoint head
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 COMPILED_TRIDET = "accelerated and compiled"
 
@@ -45,15 +45,15 @@ def inputs(family, s):
 def shared_model(family, size, training, device, masks):
     """What each contender copies. It waits on the CPU, where it counts toward nobody's memory."""
     options = {"num_classes": 2 if family == "keypoint_rcnn" else 91, "min_size": size[0], "max_size": size[1]}
-    share = size[0] * size[1] / (COCO[0] * COCO[1])
-    if "rcnn" in family and share < 1:
-        options["box_batch_size_per_image"] = max(8, round(512 * share))
-        options["rpn_post_nms_top_n_test"] = max(8, round(1000 * share))
+    area_ratio = size[0] * size[1] / (COCO[0] * COCO[1])
+    if "rcnn" in family and area_ratio < 1:
+        options["box_batch_size_per_image"] = max(8, round(512 * area_ratio))
+        options["rpn_post_nms_top_n_test"] = max(8, round(1000 * area_ratio))
     if family in ("mask_rcnn", "keypoint_rcnn"):
-        options["box_detections_per_img"] = max(2, round(MASKED_DETECTIONS * share))
-    candidates = max(2, round(CANDIDATES * share))
+        options["box_detections_per_img"] = max(2, round(MAX_MASKS * area_ratio))
+    candidates = max(2, round(CANDIDATES * area_ratio))
     if masks:  # enough proposals and candidates that this many detections outlast NMS
-        options |= {"box_detections_per_img": masks, "rpn_post_nms_top_n_test": max(masks, round(1000 * share))}
+        options |= {"box_detections_per_img": masks, "rpn_post_nms_top_n_test": max(masks, round(1000 * area_ratio))}
         candidates = 5 * masks
     model = stock_model(family, **options)
     if not training:
@@ -146,22 +146,22 @@ def build(family, training, contender, s, changing_sizes=None, masks=None):
 
 
 def case(family, training, images, size=COCO, dtype=torch.bfloat16, options=None, **fields):
-    ways = ("accelerated", "own model") if family in OWN_FAMILIES else ("accelerated",)
+    variants = ("accelerated", "own model") if family in OWN_FAMILIES else ("accelerated",)
     return Case(
         f"{family} {'training' if training else 'inference'}",
         functools.partial(build, family, training),
         {"images": images, "size": size, "dtype": dtype, **(options or {})},
-        **{"ways": ways, "stage": "steps"} | fields,
+        **{"variants": variants, "stage": "steps"} | fields,
     )
 
 
 def on_gpu(family):
-    graphs = {"ways": ("own model with graphs",), "gpu": {"compiled with graphs": None}, "graphs": True}
-    also_compiled = {"ways": ("accelerated", "own model", COMPILED_TRIDET), "without_target": (COMPILED_TRIDET,)}
+    graphs = {"variants": ("own model with graphs",), "gpu": {"compiled with graphs": None}, "graphs": True}
+    also_compiled = {"variants": ("accelerated", "own model", COMPILED_TRIDET), "without_target": (COMPILED_TRIDET,)}
     settings = {"gpu": {"torchvision": None}, "stage": "settings"}
     return [
-        case(family, True, 2, gpu={"torchvision": 2}, memory=0.6, headline=True, seconds=60),
-        case(family, True, 16, gpu={"torchvision": 2}, memory=0.6, seconds=25),
+        case(family, True, 2, gpu={"torchvision": 2}, memory_target=0.6, headline=True, seconds=60),
+        case(family, True, 16, gpu={"torchvision": 2}, memory_target=0.6, seconds=25),
         case(family, False, 2, gpu={"torchvision": 2}, seconds=20),
         case(family, True, 2, gpu={"compiled": 2}, **also_compiled, stage="compiled", seconds=120),
         case(family, True, 16, gpu={"compiled": 1.5}, stage="compiled", seconds=70),

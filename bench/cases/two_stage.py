@@ -3,7 +3,7 @@
 from functools import partial
 
 from bench.case import Case
-from bench.cases import one_side
+from bench.cases import from_harness
 from bench.harness import two_stage
 from bench.harness.inputs import COCO
 
@@ -14,7 +14,7 @@ STAGES = {
 CASES = [
     Case(
         name,
-        partial(one_side, stage),
+        partial(from_harness, stage),
         {"images": images, "size": COCO, "boxes": boxes},
         gpu={"torchvision": 5},
         cpu={"torchvision": 1} if images == 2 else {},

@@ -1,4 +1,4 @@
 """What the tests and the benchmarks share: seeded inputs, torchvision's side of each stage, and counting.
 
-It is not installed, and it imports neither of them.
+It is not installed, and it imports neither the tests nor the rest of `bench`.
 """

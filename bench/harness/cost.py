@@ -173,7 +173,7 @@ def _counting_interpreted_bytes(cost):
 def batched_nms_as_on_cuda():
     """A context in which torchvision's `batched_nms` loops over classes only where it would on a GPU.
 
-    Use it for stock models only: an accelerated one notices the replaced function, and stands aside.
+    Use it for stock models only: an accelerated one notices the replaced function, and falls back.
     """
     from torchvision.ops import boxes as stock
 

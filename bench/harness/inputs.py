@@ -35,9 +35,11 @@ def weightless(detector, **options):
 
 
 def proposals_near(s, targets, count):
-    """[B, count, 4] boxes clustered round the objects, as an RPN's are, and a quarter of them anywhere."""
-    owner = torch.randint(targets.boxes.shape[1], (s.images, count, 1), generator=s.generator).to(s.device)
-    objects, jitter = targets.boxes.take_along_dim(owner, 1), torch.rand((s.images, count, 4), generator=s.generator)
-    boxes = objects + (jitter.to(s.device) - 0.5) * 0.7 * (objects[..., 2:] - objects[..., :2]).repeat(1, 1, 2)
+    """[B, count, 4] boxes clustered round the ground truth, as an RPN's are, and a quarter of them anywhere."""
+    matched = torch.randint(targets.boxes.shape[1], (s.images, count, 1), generator=s.generator).to(s.device)
+    ground_truth = targets.boxes.take_along_dim(matched, 1)
+    sides = (ground_truth[..., 2:] - ground_truth[..., :2]).repeat(1, 1, 2)
+    jitter = torch.rand((s.images, count, 4), generator=s.generator).to(s.device)
+    boxes = ground_truth + (jitter - 0.5) * 0.7 * sides
     boxes[:, : count // 4] = s.random_boxes(s.images, count // 4)
     return boxes

@@ -18,7 +18,7 @@ def _dense(model, s, heads, widths):
 
     def call():
         outputs = {name: flattened(head, width).split(counts, 1) for name, head, width in zip(names, heads, widths)}
-        anchors = [own.split(counts) for own in model.anchor_generator(image_list(s), heads[0])]
+        anchors = [per_image.split(counts) for per_image in model.anchor_generator(image_list(s), heads[0])]
         return model.postprocess_detections(outputs, anchors, [s.image_size] * s.images)
 
     return call
@@ -59,8 +59,8 @@ def roi_head(s, classes, candidates=1000, level=-6.0):
     boxes, counts = proposals_near(s, s.targets(classes), candidates), torch.full((s.images,), candidates).to(s.device)
 
     def theirs():
-        found = heads.postprocess_detections(logits, deltas, list(boxes), [s.image_size] * s.images)
-        return [dict(zip(("boxes", "scores", "labels"), own)) for own in zip(*found)]
+        columns = heads.postprocess_detections(logits, deltas, list(boxes), [s.image_size] * s.images)
+        return [dict(zip(("boxes", "scores", "labels"), per_image)) for per_image in zip(*columns)]
 
     padded = Proposals(boxes, boxes.new_ones(boxes.shape[:2]), counts)
     return partial(box_detections, logits, deltas, padded, s.image_sizes(), stock.roi_config(heads), 1), theirs

@@ -24,7 +24,7 @@ def rpn(s, proposals=2000, samples=256):
     options = {"rpn_anchor_generator": generator, "rpn_batch_size_per_image": samples, **limits}
     module = weightless(FasterRCNN, num_classes=81, **options).rpn
     heads, targets, sizes = (s.maps(3, STRIDES), s.maps(12, STRIDES, std=0.2)), s.targets(80), s.image_sizes()
-    inputs, config, listed = [*heads[0], *heads[1]], stock.rpn_config(module), targets.to_list()
+    inputs, config, target_list = [*heads[0], *heads[1]], stock.rpn_config(module), targets.to_list()
     module.head.forward, cells, shapes = lambda _: heads, config.cell_anchors(STRIDES), s.level_shapes(STRIDES)
 
     def head_at(centres):
@@ -36,7 +36,7 @@ def rpn(s, proposals=2000, samples=256):
         return losses, backward(losses, inputs), rpn_proposals(*heads, anchors, sizes, config, training=True)
 
     def theirs():
-        boxes, losses = module(image_list(s), dict(enumerate(heads[0])), listed)
+        boxes, losses = module(image_list(s), dict(enumerate(heads[0])), target_list)
         return losses, backward(losses, inputs), boxes
 
     return ours, theirs
@@ -47,7 +47,7 @@ def roi_training(s, proposals=2000, samples=512):
     module = weightless(FasterRCNN, num_classes=81, box_batch_size_per_image=samples).roi_heads
     boxes, labels, counts = s.targets(80)
     targets, config = Targets(boxes, labels + 1, counts), stock.roi_config(module)
-    listed, boxes = targets.to_list(), proposals_near(s, targets, proposals)
+    target_list, boxes = targets.to_list(), proposals_near(s, targets, proposals)
     counts = torch.full_like(counts, proposals)
     inputs = [s.randn(width, 4, std=1 / s.image_size[1]) for width in (81, 324)]
 
@@ -55,13 +55,15 @@ def roi_training(s, proposals=2000, samples=512):
         return [rois.to(s.dtype) @ weight.T for weight in inputs]
 
     def ours():
-        drawn = sample_proposals(Proposals(boxes, boxes[..., 0], counts), targets, config, first_label=1)
-        losses = ops.roi_loss(*head(drawn.boxes.flatten(0, 1)), drawn)
+        sampled = sample_proposals(Proposals(boxes, boxes[..., 0], counts), targets, config, first_label=1)
+        losses = ops.roi_loss(*head(sampled.boxes.flatten(0, 1)), sampled)
         return losses, backward(losses, inputs), None
 
     def theirs():
-        drawn, _, *wanted = module.select_training_samples(list(boxes), listed)
-        losses = dict(zip(("loss_classifier", "loss_box_reg"), fastrcnn_loss(*head(torch.cat(drawn)), *wanted)))
+        sampled, _, *labels_and_deltas = module.select_training_samples(list(boxes), target_list)
+        losses = dict(
+            zip(("loss_classifier", "loss_box_reg"), fastrcnn_loss(*head(torch.cat(sampled)), *labels_and_deltas))
+        )
         return losses, backward(losses, inputs), None
 
     return ours, theirs

@@ -100,12 +100,12 @@ class v8DetectionLoss:
         soft = torch.zeros_like(logits, dtype=torch.float32).scatter(
             1, labels.gather(1, row)[:, None], quality[:, None]
         )
-        wanted = torch.cat([points - assigned[..., :2], assigned[..., 2:] - points], -1) / strides
+        target_distances = torch.cat([points - assigned[..., :2], assigned[..., 2:] - points], -1) / strides
         if self.reg_max > 1:
-            shares = (1 - (wanted.clamp(0, self.reg_max - 1.01)[..., None] - bins).abs()).clamp(min=0)
+            shares = (1 - (target_distances.clamp(0, self.reg_max - 1.01)[..., None] - bins).abs()).clamp(min=0)
             side_losses = -(shares * outputs.log_softmax(-1)).sum(-1)
         else:
-            side_losses = (sides - wanted).abs() * strides / extent.repeat(2)
+            side_losses = (sides - target_distances).abs() * strides / extent.repeat(2)
         sums = [
             self.hyp.box * (quality * (1 - complete_iou(predicted, assigned))).sum(),
             self.hyp.cls * functional.binary_cross_entropy_with_logits(logits.float(), soft, reduction="sum"),

@@ -46,17 +46,17 @@ def gpu(monkeypatch):
 
 
 def test_on_a_gpu_each_timed_call_starts_with_a_cold_cache_and_ends_with_a_sync(gpu):
-    result = time_row(case_of(lambda: gpu.log.append("call"), least_bytes=500), "tridet", GPU)
+    result = time_row(case_of(lambda: gpu.log.append("call"), min_bytes=500), "tridet", GPU)
     warm_ups = ["call", "sync"] * 5
     timed = ["evict", "sync", "call", "sync"] * 3
     queued = ["evict", "sync", "sleep", "call"] * 3
     assert gpu.log == ["evict", "sync", *warm_ups, "reset peak", *timed, *queued]
-    assert result == timing.Timing(result.seconds, peak_bytes=250, device_seconds=0.002, of_copy_bandwidth=0.25)
+    assert result == timing.Timing(result.seconds, peak_bytes=250, device_seconds=0.002, copy_bandwidth_share=0.25)
 
 
 def test_a_call_that_waits_has_no_device_time_and_a_graph_no_peak_memory(gpu):
     gpu.waited = True
-    result = time_row(case_of(lambda: None, least_bytes=500, graphs=True), "tridet", GPU)
+    result = time_row(case_of(lambda: None, min_bytes=500, graphs=True), "tridet", GPU)
     assert result == timing.Timing(result.seconds)
 
 

@@ -33,7 +33,7 @@ def test_each_peer_is_built_once_and_has_graphs_only_if_tridet_does(device):
     builds = Counter((case.name, case.size, peer) for case in cases for peer in case.peers(device))
     assert set(builds.values()) == {1}
     for case in cases:
-        assert {name.endswith("with graphs") for name in (*case.ways, *case.peers(device))} == {case.graphs}
+        assert {name.endswith("with graphs") for name in (*case.variants, *case.peers(device))} == {case.graphs}
 
 
 @pytest.mark.parametrize(
@@ -48,8 +48,8 @@ def test_speed_and_memory_get_verdicts(ours, cells):
     assert run.compare(ours, Timing(4, 100 * 2**20), target=2, memory_target=0.6) == cells
 
 
-def test_a_way_without_a_target_gets_a_speed_up_and_no_verdict():
-    case = Case("planted", planted, {}, cpu={"peer": 2}, ways=("held", "shown"), without_target=("shown",))
+def test_a_variant_without_a_target_gets_a_speed_up_and_no_verdict():
+    case = Case("planted", planted, {}, cpu={"peer": 2}, variants=("held", "shown"), without_target=("shown",))
     page = run.Page("planted", None)
     run.run_case(case, torch.device("cpu"), SimpleNamespace(call=lambda *_, limit: Timing(1)), page)
     assert [row[5:7] for row in page.tables[run.TIMING_COLUMNS]] == [["1.00x", "2x MISSED"], ["1.00x", ""]]
@@ -79,10 +79,9 @@ def planted(contender, s, folder):
 
 @pytest.mark.slow
 def test_rows_are_written_as_they_finish_and_outlive_failures(tmp_path, monkeypatch):
-    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     monkeypatch.setattr(plan, "time_limit", lambda case: 5 if case.name == "hang" else 300)
     peers = {"before": ["fine", "reads"], "hang": ["hangs"], "others": ["raises", "crashes", "last"]}
-    cases = [Case(name, planted, {"folder": tmp_path}, cpu=dict.fromkeys(own)) for name, own in peers.items()]
+    cases = [Case(name, planted, {"folder": tmp_path}, cpu=dict.fromkeys(names)) for name, names in peers.items()]
     failed = run.run_stages([plan.Stage("planted", [], cases)], torch.device("cpu"), tmp_path)
     assert [name.split()[-1] for name in failed] == ["hangs", "raises", "crashes"]
     text = next(tmp_path.glob("*/planted.md")).read_text(encoding="utf-8")

@@ -26,5 +26,7 @@ def test_with_torchvisions_conventions_both_sides_learn_the_same_weights(model, 
     theirs = train_stock(from_recipe(settings), load_dataset(data))
     first = train(**settings | {"lr": 0, "steps": 1}, overwrite=True).model
     with torch.no_grad():
-        for (name, start), own, other in zip(first.named_parameters(), ours.parameters(), theirs.parameters()):
-            assert_agree(own - start, other - start, 1e-3, name=name)
+        for (name, start), our_weight, their_weight in zip(
+            first.named_parameters(), ours.parameters(), theirs.parameters()
+        ):
+            assert_agree(our_weight - start, their_weight - start, 1e-3, name=name)

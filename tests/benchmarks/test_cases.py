@@ -31,7 +31,7 @@ def small_runs():
             key: min(value, LARGEST[key]) if key in LARGEST else value for key, value in case.parameters.items()
         }
         small = dataclasses.replace(case, parameters=parameters)
-        for contender in (*(() if case.graphs else case.ways), *case.gpu, *case.cpu):
+        for contender in (*(() if case.graphs else case.variants), *case.gpu, *case.cpu):
             runs[f"{small.name}, {small.size}: {contender}"] = small, contender
     return [pytest.param(*runs[name], id=name) for name in sorted(runs)]
 
@@ -56,11 +56,11 @@ def test_a_case_runs_at_a_small_size(case, contender):
 def test_every_contender_detects_the_same_in_images_that_need_resizing(family):
     case = steps.case(family, training=False, images=1, size=(96, 128), dtype=torch.float32)
     images = [torch.rand(3, 48, 64, generator=torch.Generator().manual_seed(0))]
-    [expected], *others = (case.make_call(name, CPU).func(images, None) for name in ("torchvision", *case.ways))
+    [expected], *others = (case.make_call(name, CPU).func(images, None) for name in ("torchvision", *case.variants))
     assert len(expected["boxes"]) > 0
-    for [found] in others:
-        assert_agree(found["boxes"], expected["boxes"])
-        assert_agree(found["scores"], expected["scores"])
+    for [detections] in others:
+        assert_agree(detections["boxes"], expected["boxes"])
+        assert_agree(detections["scores"], expected["scores"])
 
 
 @pytest.mark.slow
@@ -68,11 +68,11 @@ def test_both_exported_files_detect_what_the_model_does():
     pytest.importorskip("onnxscript")
     pytest.importorskip("torch", minversion="2.14")
     case = dataclasses.replace(export.CASES[0], parameters={"size": (240, 320)})
-    expected, *others = (case.make_call(name, CPU)() for name in (export.PEER, *case.ways))
+    expected, *others = (case.make_call(name, CPU)() for name in (export.PEER, *case.variants))
     assert len(expected[0]) > 0
-    for found in others:
-        for field, wanted in zip(found, expected, strict=True):
-            assert_agree(field[:20], wanted[:20], tolerance=2e-4)
+    for outputs in others:
+        for field, expected_field in zip(outputs, expected, strict=True):
+            assert_agree(field[:20], expected_field[:20], tolerance=2e-4)
 
 
 @pytest.mark.slow
@@ -88,18 +88,18 @@ def test_as_many_candidates_reach_nms_as_were_asked_for(family):
     assert 20 <= len(nms.call_args.args[0]) <= 80
 
 
-def test_an_object_is_found_only_by_a_close_box_of_its_class_among_the_best():
+def test_a_true_positive_is_a_close_box_of_its_class_among_the_best():
     boxes = torch.tensor([[0.0, 0, 10, 10], [20, 0, 30, 10], [40, 0, 50, 10]])
     target = {"boxes": boxes, "labels": torch.tensor([0, 1, 2])}
     shifts = torch.tensor([[1, 0, 1, 0], [0, 0, 0, 0], [4, 0, 4, 0]])
     detections = {"boxes": torch.cat([boxes + shifts, boxes]), "labels": torch.tensor([0, 2, 2, 0, 1, 2])}
-    assert learning.count_found(detections, target) == 1
+    assert learning.count_true_positives(detections, target) == 1
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["fcos_tiny", "faster_rcnn_tiny"])
 def test_the_check_of_learning_fails_a_model_that_has_not_learnt(model, monkeypatch):
-    monkeypatch.setattr(learning, "UNSEEN", learning.BATCH)
+    monkeypatch.setattr(learning, "VALIDATION_IMAGES", learning.BATCH)
     assert learning.main([model, "--steps", "1"]) == 1
 
 
