@@ -10,7 +10,7 @@ from typing import Any
 from tridet.data import printable
 from tridet.evaluation import Counts, OperatingPoint, Scores, VOC07Scores
 
-_MIX_UPS = 3
+_CONFUSIONS_SHOWN = 3
 
 
 def print_line(text: str = "") -> None:
@@ -53,10 +53,10 @@ def print_scores(
     print_line(f"Precision, recall and F1 are at IoU 0.5, for scores from {point.min_score}")
     print_counts("All classes", point.overall)
     if scores.threshold is None:
-        print_line("No detection is a hit, so no threshold is suggested")
+        print_line("No detection is a true positive, so no threshold is suggested")
     else:
         print_line(f"The suggested threshold, which gives the best F1, is {scores.threshold}")
-    _print_mix_ups(point)
+    _print_confusions(point)
     print_line()
     if proposal_recall:
         print_table(("Proposals", "Value"), proposal_recall.items())
@@ -64,7 +64,8 @@ def print_scores(
 
 def print_counts(subject: str, counts: Counts) -> None:
     ratios = f"precision {_cell(counts.precision)}, recall {_cell(counts.recall)}, F1 {_cell(counts.f1)}"
-    print_line(f"{subject}: {ratios} (hits {counts.hits}, false alarms {counts.false_alarms}, misses {counts.misses})")
+    mistakes = f"false positives {counts.false_alarms}, false negatives {counts.misses}"
+    print_line(f"{subject}: {ratios} (true positives {counts.hits}, {mistakes})")
 
 
 def print_voc07(scores: VOC07Scores) -> None:
@@ -72,11 +73,13 @@ def print_voc07(scores: VOC07Scores) -> None:
     print_line(f"VOC07 mAP, of 11 points at IoU 0.5: {_cell(scores.mean_ap)}")
 
 
-def _print_mix_ups(point: OperatingPoint) -> None:
+def _print_confusions(point: OperatingPoint) -> None:
     names = list(point.per_class)
-    cells = Counter({cell: n for cell, n in point.confusions.items() if cell[0] != cell[1] and len(names) not in cell})
-    if common := [f"{names[truth]} as {names[found]} ({n})" for (truth, found), n in cells.most_common(_MIX_UPS)]:
-        print_line(f"Detected as another class most often: {', '.join(common)}")
+    background = len(names)
+    cells = Counter({cell: n for cell, n in point.confusions.items() if cell[0] != cell[1] and background not in cell})
+    commonest = cells.most_common(_CONFUSIONS_SHOWN)
+    if texts := [f"{names[truth]} as {names[detected]} ({count})" for (truth, detected), count in commonest]:
+        print_line(f"Detected as another class most often: {', '.join(texts)}")
 
 
 def _cell(value: object) -> str:

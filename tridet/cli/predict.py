@@ -42,11 +42,11 @@ def run(arguments: argparse.Namespace) -> int:
     drawn_score = first_known(arguments.min_score, model.threshold)
     written_score = first_known(arguments.min_score, 0 if arguments.data else drawn_score)  # AP counts weak boxes too
     out = Path(arguments.out).expanduser()
-    found = find_images(arguments.images, class_names(model), checkpoint.category_ids)
+    images = find_images(arguments.images, class_names(model), checkpoint.category_ids)
     reporter = Reporter()
-    reporter.notes(found.notes)
-    split = found.split if arguments.data is None else with_ids_of(load_dataset(arguments.data), found.split)
-    outputs = OutputFolder(out, inputs=map(split.file, range(len(split))))
+    reporter.notes(images.notes)
+    split = images.split if arguments.data is None else with_ids_of(load_dataset(arguments.data), images.split)
+    outputs = OutputFolder(out, inputs=map(Path, split.files))
     outputs.check("detections.json")
     if arguments.draw:
         outputs.check("drawn/**/*")
@@ -65,6 +65,6 @@ def run(arguments: argparse.Namespace) -> int:
         origin = ", the model's threshold," if arguments.min_score is None and model.threshold is not None else ""
         drawn = (results.scores >= drawn_score).sum()
         print_line(f"The {drawn} that reach {drawn_score}{origin} are drawn in {out / 'drawn'}")
-    for cause in found.unreadable:
+    for cause in images.unreadable:
         reporter.say(f"tridet: error: {cause}")
-    return 1 if found.unreadable else 0
+    return 1 if images.unreadable else 0

@@ -8,8 +8,8 @@ from tridet.data.held_out import find_held_out
 from tridet.data.images import read_image
 from tridet.data.loading.batches import LoadedBatch
 from tridet.data.loading.loaders import EvalLoader, TrainLoader
+from tridet.data.loading.pixel_range import measure_pixel_range
 from tridet.data.photos import FoundImages, find_images, image_files, with_ids_of
-from tridet.data.pixel_range import measure_pixel_range
 from tridet.data.reading import load_dataset
 from tridet.data.shapes import make_shapes
 from tridet.data.split import Split

@@ -13,10 +13,10 @@ from tridet.data.split import Split
 _LISTED = 100
 _THREADS = 4
 _IMAGES_PER_TASK = 64
-_sound: weakref.WeakKeyDictionary[Split, list[str]] = weakref.WeakKeyDictionary()  # checked splits, and their notes
+_passed: weakref.WeakKeyDictionary[Split, list[str]] = weakref.WeakKeyDictionary()  # the notes of faultless splits
 
 
-class Findings(NamedTuple):
+class Inspection(NamedTuple):
     faults: dict[int, str]  # by the image's index
     notes: list[str]
 
@@ -31,14 +31,14 @@ def check_images(*splits: Split) -> list[str]:
     for split in splits:
         if len(split) == 0:
             raise DataError(f"the {split.name} split has no images")
-        if split not in _sound:
-            findings = inspect_images(split)
-            faults += findings.faults.values()
-            if not findings.faults:
-                _sound[split] = findings.notes
+        if split not in _passed:
+            inspection = inspect_images(split)
+            faults += inspection.faults.values()
+            if not inspection.faults:
+                _passed[split] = inspection.notes
     if faults:
         raise DataError(f"{listed(faults)}. To go on without such images, pass --skip-unreadable")
-    return [note for split in splits for note in _sound[split]]
+    return [note for split in splits for note in _passed[split]]
 
 
 def listed(faults: list[str]) -> str:
@@ -49,42 +49,40 @@ def listed(faults: list[str]) -> str:
     return f"{len(faults)} images cannot be used: {'; '.join(faults[:_LISTED])}{more}"
 
 
-def inspect_images(split: Split, decode_all: bool = False) -> Findings:
+def inspect_images(split: Split, decode_all: bool = False) -> Inspection:
     """With `decode_all`, damage in the middle of a file is found too."""
     faults: dict[int, str] = {}
-    mended: list[str] = []
+    cut: list[str] = []
 
     def inspect(first: int) -> None:
         for index in range(first, min(first + _IMAGES_PER_TASK, len(split))):
             try:
                 if _lacks_its_end(split, index, decode_all):
-                    mended.append(split.files[index])
+                    cut.append(split.files[index])
             except DataError as error:
                 faults[index] = str(error)
 
     with ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(inspect, range(0, len(split), _IMAGES_PER_TASK)))
-    notes = (
-        [f"{len(mended)} images lack their last bytes and are read without, such as {min(mended)}"] if mended else []
-    )
-    return Findings(dict(sorted(faults.items())), [printable(note) for note in notes])
+    notes = [f"{len(cut)} images lack their last bytes and are read without, such as {min(cut)}"] if cut else []
+    return Inspection(dict(sorted(faults.items())), list(map(printable, notes)))
 
 
-def without_faulty(split: Split, findings: Findings) -> Split:
-    """The images that were found sound, which need no further check."""
-    rest = split.subset([index for index in range(len(split)) if index not in findings.faults])
-    _sound[rest] = []
+def without_faulty(split: Split, inspection: Inspection) -> Split:
+    """The images that passed the inspection, which need no further check."""
+    rest = split.subset([index for index in range(len(split)) if index not in inspection.faults])
+    _passed[rest] = []
     return rest
 
 
 def _lacks_its_end(split: Split, index: int, decode_all: bool) -> bool:
     file = split.files[index]
     height, width = split.sizes[index].tolist()
-    header, mended = checked_header(file, decode_all)
+    header, is_cut = checked_header(file, decode_all)
     if (height, width) != header.upright:
         sizes = f"{file} is {header.upright[1]}x{header.upright[0]} pixels, but its labels say {width}x{height}"
         if (height, width) != header.stored:
             raise DataError(f"{sizes}: was it resized or turned after it was labelled?")
         if split.dropped[index] or split.clipped[index]:
             raise DataError(f"{sizes}, its size before its EXIF rotation, and some of its boxes do not fit that size")
-    return mended
+    return is_cut

@@ -6,8 +6,9 @@ import colorsys
 import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont, features
 from torch import Tensor
@@ -41,9 +42,9 @@ def legible(name: str, label: int | str) -> Legible:
 
 def draw_detections(
     image: Tensor | Image.Image,
-    boxes: Tensor | NDArray[Any],
-    labels: Tensor | NDArray[Any],
-    scores: Tensor | NDArray[Any] | None = None,
+    boxes: Tensor | NDArray[np.number],
+    labels: Tensor | NDArray[np.number],
+    scores: Tensor | NDArray[np.number] | None = None,
     classes: Sequence[str] | None = None,
     *,
     enlarge: bool = False,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+
+from tridet.runtime.reporter import printable as printable
 
 MAX_IMAGE_PIXELS = 80_000_000
 MAX_IMAGE_SIDE = 65_500  # what a JPEG can hold
@@ -24,12 +25,7 @@ class DataError(ValueError):
         super().__init__(printable(message))
 
 
-def printable(text: str) -> str:
-    """`text` with its control characters spelt out, so that it cannot steer a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def quoted(value: Any) -> str:
+def quoted(value: object) -> str:
     """A value from a file, short enough for a message."""
     text = repr(value)
     return text if len(text) <= 80 else text[:77] + "..."

@@ -54,6 +54,8 @@ class Header(NamedTuple):
 
 def check_size(size: tuple[int, int], what: str) -> None:
     height, width = size
+    if height * width == 0:
+        raise DataError(f"{what} has no pixels")
     if height * width > MAX_IMAGE_PIXELS or max(size) > MAX_IMAGE_SIDE:
         raise DataError(
             f"{what} is {width}x{height} pixels; the limits are {MAX_IMAGE_PIXELS:,} pixels "
@@ -65,6 +67,13 @@ def read_header(path: StrPath) -> Header:
     """An image's size and orientation, without decoding it."""
     with _opened(path) as image:
         return _header(image)
+
+
+def readable_size(path: StrPath) -> tuple[int, int] | None:
+    """The upright height and width, or None for a faulty image, which `check_images` reports with all the others."""
+    with suppress(DataError):
+        return read_header(path).upright
+    return None
 
 
 def checked_header(path: StrPath, always_decode: bool = False) -> tuple[Header, bool]:
@@ -150,8 +159,9 @@ def _loaded(image: Image.Image, path: StrPath) -> Image.Image:
 def _deep_values(image: Image.Image) -> DeepValues | None:
     """The values of an image of more than 8 bits. Pillow holds grey ones whole, but cuts colours as it loads them."""
     if isinstance(image, ImageFile.ImageFile) and image.tile and image.fp is not None:
-        if image.format == "PPM" and _ppm_limit(image) > 255:
-            return _deep_ppm(image, image.fp)
+        match image.tile[0].codec_name, image.tile[0].args:
+            case "ppm" | "ppm_plain", (_, int(greatest_value)) if greatest_value > 255:
+                return _deep_ppm(image, image.fp)
         if all(_DEEP_RAW_MODE.fullmatch(_arguments(tile.args)[0]) for tile in image.tile):
             high, low = (_byte_of_each_value(image, image.fp, is_low) for is_low in (False, True))
             return high << 8 | low
@@ -187,12 +197,6 @@ def _byte_of_each_value(image: ImageFile.ImageFile, file: IO[bytes], is_low: boo
             tile._replace(args=(swapped, *_arguments(tile.args)[1:]) if others else swapped) for tile in copy.tile
         ]
     return np.asarray(copy).astype(np.uint16)
-
-
-def _ppm_limit(image: ImageFile.ImageFile) -> int:
-    """The greatest value that the header allows, where Pillow would scale the values by it; else 0."""
-    tile = image.tile[0]
-    return int(tile.args[1]) if tile.codec_name != "raw" and isinstance(tile.args, tuple) else 0
 
 
 def _deep_ppm(image: ImageFile.ImageFile, file: IO[bytes]) -> DeepValues:

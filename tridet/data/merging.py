@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from tridet.data.dataset import Dataset
-from tridet.data.discovery.classes import match_classes, own_ids
+from tridet.data.discovery.classes import match_classes, with_ids
 from tridet.data.errors import DataError, quoted
 from tridet.data.identity import identities
 from tridet.data.split import Id, Split, Strings, id_key, join_splits
@@ -68,7 +68,7 @@ def _categories(parts: Sequence[Dataset]) -> dict[str, Id]:
     for part in parts:
         labels = match_classes(part.classes, list(categories))
         new = {name: id_ for name, id_, label in zip(part.classes, part.category_ids, labels) if label < 0}
-        categories = own_ids(categories | new, categories)
+        categories = with_ids(categories | new, categories)
     return categories
 
 

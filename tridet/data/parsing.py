@@ -6,28 +6,36 @@ import json
 import math
 import os
 import re
+import tomllib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 from xml.etree import ElementTree
 
 from tridet.data.errors import MAX_JSON_BYTES, MAX_LABEL_BYTES, MAX_YAML_BYTES, DataError, StrPath, quoted
 
 Key = TypeVar("Key")
+Parsed = TypeVar("Parsed")
+JsonObject = dict[str, Any]
 
 _FLAGS = {"": False, "0": False, "0.0": False, "false": False, "no": False, "none": False, "unspecified": False}
 _FLAGS |= {"1": True, "1.0": True, "true": True, "yes": True}
 
 
-def read_json(path: StrPath, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+def read_json(path: StrPath, object_hook: Callable[[JsonObject], object] | None = None) -> object:
     return _parse(path, MAX_JSON_BYTES, "JSON", lambda data: json.loads(data, object_hook=object_hook))
 
 
-def read_yaml(path: StrPath) -> Any:
+def read_yaml(path: StrPath) -> object:
     """Every scalar stays text, so a class may be called `no` or `007`."""
     import yaml
 
     return _parse(path, MAX_YAML_BYTES, "YAML", lambda data: yaml.load(data, yaml.BaseLoader), yaml.YAMLError)
+
+
+def read_toml(path: StrPath) -> JsonObject:
+    return _parse(path, MAX_LABEL_BYTES, "TOML", lambda data: tomllib.loads(data.decode("utf-8-sig")))
 
 
 def read_xml(path: StrPath) -> ElementTree.Element:
@@ -51,21 +59,19 @@ def begins_like(path: str, pattern: bytes) -> bool:
         return False
 
 
-def number(value: Any, what: str) -> float:
+def number(value: object, what: str) -> float:
     """A number, quoted or not. This and those below raise `ValueError`: the caller adds the place."""
-    try:
-        if not isinstance(value, bool):
+    if isinstance(value, str | int | float) and not isinstance(value, bool):
+        with suppress(ValueError, OverflowError):
             return float(value)
-    except (TypeError, ValueError, OverflowError):
-        pass
     raise ValueError(f"{what} is missing" if value is None else f"{what} is {quoted(value)}, not a number")
 
 
-def numbers(values: Sequence[Any], what: str) -> list[float]:
+def numbers(values: Sequence[object], what: str) -> list[float]:
     return [value if type(value) is float else number(value, what) for value in values]
 
 
-def flag(value: Any, what: str) -> bool:
+def flag(value: object, what: str) -> bool:
     if not value:
         return False
     try:
@@ -74,7 +80,7 @@ def flag(value: Any, what: str) -> bool:
         raise ValueError(f"{what} is {quoted(value)}, not 0 or 1") from None
 
 
-def stated_size(height: Any, width: Any) -> tuple[int, int] | None:
+def stated_size(height: object, width: object) -> tuple[int, int] | None:
     """None where a tool left the size out, or wrote zeros."""
     size = number(height or 0, "the height"), number(width or 0, "the width")
     if not all(0 <= side < math.inf for side in size):
@@ -91,7 +97,7 @@ def bounds(points: list[float]) -> tuple[float, float, float, float]:
     return x, y, max(xs) - x, max(ys) - y
 
 
-def rotated(box: Sequence[float], degrees: Any) -> tuple[float, float, float, float]:
+def rotated(box: Sequence[float], degrees: object) -> tuple[float, float, float, float]:
     """The xywh box around an xywh box that was turned about its centre, as CVAT stores one."""
     x, y, width, height = box
     angle = math.radians(number(degrees or 0, "the rotation"))
@@ -112,8 +118,8 @@ def distinct_classes(names: Mapping[Key, str]) -> dict[Key, str]:
 
 
 def _parse(
-    path: StrPath, limit: int, kind: str, parse: Callable[[bytes], Any], malformed: type[Exception] = ValueError
-) -> Any:
+    path: StrPath, limit: int, kind: str, parse: Callable[[bytes], Parsed], malformed: type[Exception] = ValueError
+) -> Parsed:
     try:
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size

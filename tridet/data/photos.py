@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from tridet.data.checking import inspect_images, listed, without_faulty
 from tridet.data.dataset import Dataset
-from tridet.data.discovery.classes import match_classes, own_ids
+from tridet.data.discovery.classes import match_classes, with_ids
 from tridet.data.discovery.folders import walk
 from tridet.data.discovery.names import distinct_names, is_image
-from tridet.data.discovery.unused import undecodable_photos
 from tridet.data.errors import DataError, StrPath, printable
+from tridet.data.formats.unused import undecodable_photos
 from tridet.data.identity import identities
 from tridet.data.records import Record, build_split
 from tridet.data.split import Id, Split
@@ -31,10 +31,10 @@ class FoundImages(NamedTuple):
 
 def image_files(paths: Paths, classes: Sequence[str] = (), category_ids: Sequence[Id] | None = None) -> Split:
     """`find_images`, with an error if any cannot be read."""
-    found = find_images(paths, classes, category_ids)
-    if found.unreadable:
-        raise DataError(listed(found.unreadable))
-    return found.split
+    images = find_images(paths, classes, category_ids)
+    if images.unreadable:
+        raise DataError(listed(images.unreadable))
+    return images.split
 
 
 def images_at(path: StrPath) -> tuple[list[str], list[str]]:
@@ -60,9 +60,9 @@ def find_images(paths: Paths, classes: Sequence[str] = (), category_ids: Sequenc
     files: list[str] = []
     notes: list[str] = []
     for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        own_files, own_notes = images_at(path)
-        files += own_files
-        notes += own_notes
+        files_there, notes_there = images_at(path)
+        files += files_there
+        notes += notes_there
     if not files:
         raise DataError("no images were given")
     files = list(dict.fromkeys(files))
@@ -76,11 +76,11 @@ def find_images(paths: Paths, classes: Sequence[str] = (), category_ids: Sequenc
     split = build_split(
         "images", [Record(id_, file, True, file, None, []) for id_, file in zip(ids, files)], categories
     )
-    findings = inspect_images(split, decode_all=True)
-    unreadable = list(findings.faults.values())
+    inspection = inspect_images(split, decode_all=True)
+    unreadable = list(inspection.faults.values())
     if len(unreadable) == len(split):
         raise DataError(listed(unreadable))
-    return FoundImages(without_faulty(split, findings), unreadable, [*map(printable, notes), *findings.notes])
+    return FoundImages(without_faulty(split, inspection), unreadable, [*map(printable, notes), *inspection.notes])
 
 
 def with_ids_of(dataset: Dataset, images: Split) -> Split:
@@ -90,22 +90,22 @@ def with_ids_of(dataset: Dataset, images: Split) -> Split:
     """
     splits = [dataset.splits[role] for role in ("val", "test", "train") if role in dataset.splits]
     entries = _entries(splits, images)
-    for file, own in zip(images.files, entries):
-        if not own:
+    for file, entry in zip(images.files, entries):
+        if not entry:
             raise DataError(f"{dataset.path} does not list {file}, so it has no id there")
-    holds_all = [split for split in splits if all(split in own for own in entries)]
-    homes = [holds_all[0] if holds_all else next(iter(own)) for own in entries]
+    holds_all = [split for split in splits if all(split in entry for entry in entries)]
+    homes = [holds_all[0] if holds_all else next(iter(entry)) for entry in entries]
     if len({split.category_ids for split in set(homes)}) > 1:
         raise DataError(f"the images are in splits of {dataset.path} that number the classes differently: give one's")
     records = []
-    for file, split, own in zip(images.files, homes, entries):
-        for index in own[split]:
+    for file, split, entry in zip(images.files, homes, entries):
+        for index in entry[split]:
             height, width = split.sizes[index].tolist()
             size = (height, width) if height else None
             records.append(Record(split.image_id(index), file, True, str(dataset.path), size, []))
     labels = match_classes(homes[0].classes, images.classes)
     names = [images.classes[label] if label >= 0 else name for name, label in zip(homes[0].classes, labels)]
-    categories = own_ids(dict(zip(images.classes, images.category_ids)), dict(zip(names, homes[0].category_ids)))
+    categories = with_ids(dict(zip(images.classes, images.category_ids)), dict(zip(names, homes[0].category_ids)))
     return build_split(images.name, records, categories)
 
 
@@ -122,8 +122,8 @@ def _entries(splits: list[Split], images: Split) -> list[dict[Split, list[int]]]
         named = places[os.path.basename(file)]
         copies = places[content]
         alike = [(split, index) for split, index in copies if split.file(index).name == os.path.basename(file)]
-        own = defaultdict(list)
+        entry = defaultdict(list)
         for split, index in places[file] or alike or copies or (named if len(named) == 1 else []):
-            own[split].append(index)
-        entries.append(dict(own))
+            entry[split].append(index)
+        entries.append(dict(entry))
     return entries

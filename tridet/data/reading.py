@@ -16,18 +16,18 @@ import numpy as np
 from tridet.data.checking import check_images, inspect_images, listed, without_faulty
 from tridet.data.dataset import Dataset
 from tridet.data.discovery.choosing import choose, select
-from tridet.data.discovery.classes import class_lists, own_ids, settle_classes
+from tridet.data.discovery.classes import settle_classes
 from tridet.data.discovery.folders import Folder
 from tridet.data.discovery.names import distinct_names
 from tridet.data.discovery.splitting import with_splits
-from tridet.data.discovery.unused import unused_files
 from tridet.data.errors import DataError, StrPath, printable, quoted
 from tridet.data.formats.coco import read_coco
+from tridet.data.formats.unused import unused_files
 from tridet.data.formats.voc import read_voc
 from tridet.data.formats.yolo import read_yolo_folders, read_yolo_manifest
 from tridet.data.identity import identities
 from tridet.data.merging import merge_datasets
-from tridet.data.records import Listing, Record, build_split, check_box_count
+from tridet.data.records import Listing, Record, build_split, check_box_count, records_of
 from tridet.data.split import Split
 
 # Where a folder holds several formats, the first that finds labels is taken.
@@ -60,7 +60,6 @@ def load_dataset(
     val_split: str | None = None,
     prefer_trainval: bool = False,
     skip_unreadable: bool = False,
-    deduplicate: bool = True,
 ) -> Dataset:
     """Read and check the COCO, Pascal VOC or YOLO labels of a data set's folder or annotation file.
 
@@ -70,7 +69,6 @@ def load_dataset(
         val_split: The split to validate on, in place of `val`.
         prefer_trainval: If neither is given and the data has `trainval` and `test`, take those, as papers on VOC do.
         skip_unreadable: Check every image now, and leave out those that are missing or cannot be used.
-        deduplicate: Count a repeated box once, and do not train on a copy of a validation or test image.
     """
     paths: dict[str, str] = {}  # by the real path, so that a data set that is given twice is read once
     for given in [path] if isinstance(path, str | os.PathLike) else path:
@@ -81,11 +79,10 @@ def load_dataset(
     if not paths:
         raise DataError("no data set was given")
     train_splits = [train_splits] if isinstance(train_splits, str) else list(train_splits)
-    choice = (train_splits, val_split, prefer_trainval, skip_unreadable, deduplicate)
     parts = []
     for absolute in paths.values():
         try:
-            parts.append(_load_one(absolute, *choice))
+            parts.append(_load_one(absolute, train_splits, val_split, prefer_trainval, skip_unreadable))
         except DataError as error:
             if len(paths) > 1 and absolute not in str(error):
                 raise DataError(f"{absolute}: {error}") from None
@@ -94,24 +91,19 @@ def load_dataset(
         return parts[0]
     merged = merge_datasets(parts)
     notes = list(merged.notes)
-    splits = _without_overlap(dict(merged.splits), notes, deduplicate)
+    splits = _without_overlap(dict(merged.splits), notes)
     return replace(merged, splits=splits, notes=tuple(map(printable, notes)))
 
 
 def _load_one(
-    absolute: str,
-    train_splits: Sequence[str],
-    val_split: str | None,
-    prefer_trainval: bool,
-    skip_unreadable: bool,
-    deduplicate: bool,
+    absolute: str, train_splits: Sequence[str], val_split: str | None, prefer_trainval: bool, skip_unreadable: bool
 ) -> Dataset:
     labels = _read_labels(absolute, [*train_splits, val_split or ""])
     has_both = {"trainval", "test"} <= {listing.split for listing in labels.listings}
     if prefer_trainval and has_both and not train_splits and val_split is None:
         train_splits, val_split = ["trainval"], "test"
     chosen = choose(labels.listings, train_splits, val_split, labels.notes)
-    splits = _without_overlap(_build(labels, chosen, skip_unreadable, deduplicate), labels.notes, deduplicate)
+    splits = _without_overlap(_build(labels, chosen, skip_unreadable), labels.notes)
     if val_split is not None and "val" not in splits:
         raise DataError(f"every image of the split {quoted(val_split)} is a training image: choose another --val-split")
     notes = [*labels.notes, *(note for split in splits.values() for note in _repairs(split))]
@@ -146,22 +138,18 @@ def _read_labels(path: str, wanted: Sequence[str]) -> _Labels:
     )
 
 
-def _build(
-    labels: _Labels, chosen: dict[str, list[Listing]], skip_unreadable: bool, deduplicate: bool = True
-) -> dict[str, Split]:
+def _build(labels: _Labels, chosen: dict[str, list[Listing]], skip_unreadable: bool) -> dict[str, Split]:
     classes = settle_classes([listing for group in chosen.values() for listing in group], labels.notes)
     splits = {}
     for role, group in chosen.items():
-        own = {classes.spellings.get(name, name): number for ids in class_lists(group) for name, number in ids.items()}
         records = _records(labels.format, group)
         if outlines := [record.source for record in records for box in record.boxes if box.is_bounds]:
             labels.notes.append(
                 f"{role}: {len(outlines)} polygons or rotated boxes are read as the upright boxes around them, "
                 f"first in {outlines[0]}"
             )
-        if deduplicate:
-            records = _each_box_once(records, labels.notes)
-        splits[role] = build_split(role, records, own_ids(classes.ids, own), classes.spellings)
+        records = _each_box_once(records, labels.notes)
+        splits[role] = build_split(role, records, classes.numbered_as_in(group), classes.spellings)
     splits = _without_false_crowds(splits, labels.notes)
     if skip_unreadable:
         return _readable(splits, labels.notes)
@@ -172,7 +160,7 @@ def _build(
 
 def _records(format_name: str, listings: list[Listing]) -> list[Record]:
     """The images of one split, each with its id."""
-    records = list({(one.source, one.id): one for listing in listings for one in listing.records}.values())
+    records = list({(record.source, record.id): record for record in records_of(listings)}.values())
     for record in records:
         check_box_count(len(record.boxes), record.source, record.file)
     if format_name == "coco":
@@ -191,9 +179,9 @@ def _each_box_once(records: list[Record], notes: list[str]) -> list[Record]:
 def _without_false_crowds(splits: dict[str, Split], notes: list[str]) -> dict[str, Split]:
     """CVAT flags every mask as a crowd. A class that is trained on, and has nothing but crowds, consists of masks."""
     first = next(iter(splits.values()))
-    single = np.concatenate([split.labels[~split.crowd] for split in splits.values()])
-    masks = np.setdiff1d(first.labels, single)
-    if len(masks) == 0 or (len(single) and first.name not in ("train", "trainval")):
+    object_labels = np.concatenate([split.labels[~split.crowd] for split in splits.values()])
+    masks = np.setdiff1d(first.labels, object_labels)
+    if len(masks) == 0 or (len(object_labels) and first.name not in ("train", "trainval")):
         return splits
     notes.append(
         f"every box of {len(masks)} classes, such as {quoted(first.classes[masks[0]])}, is flagged iscrowd, "
@@ -203,30 +191,29 @@ def _without_false_crowds(splits: dict[str, Split], notes: list[str]) -> dict[st
 
 
 def _readable(splits: dict[str, Split], notes: list[str]) -> dict[str, Split]:
-    findings = {role: inspect_images(split, decode_all=True) for role, split in splits.items()}
-    faults = [fault for found in findings.values() for fault in found.faults.values()]
-    notes += [note for found in findings.values() for note in found.notes]
+    inspections = {role: inspect_images(split, decode_all=True) for role, split in splits.items()}
+    faults = [fault for inspection in inspections.values() for fault in inspection.faults.values()]
+    notes += [note for inspection in inspections.values() for note in inspection.notes]
     if faults:
         notes.append(f"left out: {listed(faults)}")
-    rest = {role: without_faulty(split, findings[role]) for role, split in splits.items()}
+    rest = {role: without_faulty(split, inspections[role]) for role, split in splits.items()}
     if not any(rest.values()):
         raise DataError(listed(faults))
     return {role: split for role, split in rest.items() if len(split)}
 
 
-def _without_overlap(splits: dict[str, Split], notes: list[str], by_content: bool) -> dict[str, Split]:
+def _without_overlap(splits: dict[str, Split], notes: list[str]) -> dict[str, Split]:
     """Resolve trainval, and keep the images that are scored, and their copies, out of the training split."""
-    if (both := splits.pop("trainval", None)) is not None:
+    if (trainval := splits.pop("trainval", None)) is not None:
         if "train" not in splits:
-            splits["train"] = _without(both, splits.get("val"), "train") or replace(both, name="train")
-        elif "val" not in splits and len(rest := _without(both, splits["train"], "val")) < len(both):
+            splits["train"] = _without(trainval, splits.get("val"), "train") or replace(trainval, name="train")
+        elif "val" not in splits and len(rest := _without(trainval, splits["train"], "val")) < len(trainval):
             splits["val"] = rest
     for role in ("val", "test"):
         if not (splits.get("train") and splits.get(role)):
             continue
         train, scored = splits["train"], splits[role]
-        files = [*train.files, *scored.files]
-        contents = identities(files) if by_content else files
+        contents = identities([*train.files, *scored.files])
         shared = set(contents[: len(train)]) & set(contents[len(train) :])
         is_shared = np.array([content in shared for content in contents])
         leaks = np.flatnonzero(is_shared[: len(train)])

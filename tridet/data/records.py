@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tridet.data.errors import MAX_BOXES_PER_IMAGE, DataError, quoted
-from tridet.data.images import check_size, read_header
+from tridet.data.images import check_size, readable_size
 from tridet.data.split import Id, Split, Strings, id_key, starts_of
 
 # YOLO's six decimals put a box that touches the border a hair outside it. That is clipped, but not worth reporting.
@@ -37,8 +37,8 @@ class Record(NamedTuple):
     """One image."""
 
     id: Id  # COCO's; in other formats a path, which is shortened once the whole split is known
-    file: str  # where the image is or, if it was not found, where it should be
-    found: bool
+    file: str  # where the image is or, if it is missing, where it should be
+    exists: bool
     source: str  # the file that labels or lists it
     size: tuple[int, int] | None  # height and width, if the labels state them
     boxes: list[Box]
@@ -57,6 +57,10 @@ class Listing:
     declared: bool = False  # the split comes from a list, a data.yaml or a file's name, not just from a folder's
 
 
+def records_of(listings: Iterable[Listing]) -> list[Record]:
+    return [record for listing in listings for record in listing.records]
+
+
 def build_split(
     name: str, records: Sequence[Record], categories: Mapping[str, Id], spellings: Mapping[str, str] | None = None
 ) -> Split:
@@ -65,7 +69,7 @@ def build_split(
     `spellings` gives the class of each other spelling of its name. An image whose size is neither stated nor readable
     gets the size zero, and so loses its boxes.
     """
-    _check_records(records)
+    _check_ids(records)
     sizes = np.array([_size(record) for record in records], dtype=np.int64).reshape(-1, 2)
     boxes = np.fromiter((box for record in records for box in record.boxes), _BOX_COLUMNS)
     images = np.repeat(np.arange(len(records)), [len(record.boxes) for record in records])
@@ -109,7 +113,7 @@ def build_split(
     )
 
 
-def _check_records(records: Sequence[Record]) -> None:
+def _check_ids(records: Sequence[Record]) -> None:
     seen: dict[str, Record] = {}
     for record in records:
         first = seen.setdefault(id_key(record.id), record)
@@ -139,10 +143,7 @@ def check_box_count(count: int, source: str, file: str) -> None:
 
 
 def _size(record: Record) -> tuple[int, int]:
-    if record.size is not None:
-        check_size(record.size, f"{record.source}: {record.file}")
-        return record.size
-    try:
-        return read_header(record.file).upright
-    except DataError:  # which `check_images` reports, together with all the others
-        return 0, 0
+    if record.size is None:
+        return readable_size(record.file) or (0, 0)
+    check_size(record.size, f"{record.source}: {record.file}")
+    return record.size

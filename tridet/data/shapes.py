@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -28,7 +27,7 @@ def make_shapes(
         if not ids:
             continue
         (root / split).mkdir(exist_ok=True)
-        images, annotations = [], list[dict[str, Any]]()
+        images, annotations = [], list[dict[str, object]]()
         for image_id in ids:
             picture, objects = _scene(np.random.default_rng([seed % 2**64, image_id]), size)
             name = f"{image_id:06d}.jpg"

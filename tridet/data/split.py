@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -131,10 +132,9 @@ class Split:
 
 def join_splits(splits: Sequence[Split]) -> Split:
     """The images of splits that have the same classes, one split after another."""
-    return replace(
-        splits[0],
-        ids=Strings(image_id for split in splits for image_id in split.ids),
-        files=Strings(file for split in splits for file in split.files),
-        starts=starts_of(np.concatenate([split.box_counts() for split in splits])),
-        **{field: np.concatenate([getattr(split, field) for split in splits]) for field in _IMAGE_FIELDS + _BOX_FIELDS},
-    )
+    fields = {name: [getattr(split, name) for split in splits] for name in _IMAGE_FIELDS + _BOX_FIELDS}
+    arrays: dict[str, Any] = {name: np.concatenate(parts) for name, parts in fields.items()}
+    ids = Strings(image_id for split in splits for image_id in split.ids)
+    files = Strings(file for split in splits for file in split.files)
+    starts = starts_of(np.concatenate([split.box_counts() for split in splits]))
+    return replace(splits[0], ids=ids, files=files, starts=starts, **arrays)

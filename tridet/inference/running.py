@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import copy
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypedDict, overload
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tridet.core.structures import Batch, Detections
 from tridet.data import EvalLoader, Split, image_files
-from tridet.data.loading.frames import Images, Source, frame_batches, is_path, one_or_many
-from tridet.data.photos import images_at
+from tridet.data.loading.frames import Images, Source, each_image, frame_batches, one_or_many
 from tridet.evaluation import Results
 from tridet.evaluation.scores import first_known
 from tridet.models.config import ModelConfig
@@ -27,7 +29,16 @@ from tridet.runtime.graphs import Compiled, CudaGraphs
 from tridet.runtime.settings import FRACTION, POSITIVE, checked, replaced
 
 PROPOSALS = 1000  # per image, for the proposal recall
-Found = dict[str, Any]  # what `detect` gives for an image
+
+
+class ImageDetections(TypedDict):
+    """What `detect` gives for one image."""
+
+    file: Path | None
+    boxes: Tensor
+    scores: Tensor
+    labels: Tensor
+    names: list[str]
 
 
 @dataclass(frozen=True)
@@ -46,11 +57,9 @@ class Adjustments:
         config = model.config.with_size(self.min_size, self.max_size)
         if self.max_detections is not None:
             config = config.with_max_detections(self.max_detections)
-        for name in ("score_threshold", "nms_threshold"):
-            if getattr(self, name) is not None:
-                config = replaced(config, {config.detection_field: {name: getattr(self, name)}})
-        if self.pixel_range is not None:
-            config = replaced(config, {"pixel_range": self.pixel_range})
+        thresholds = {name: value for name, value in vars(self).items() if "threshold" in name and value is not None}
+        pixel_range = self.pixel_range or config.pixel_range
+        config = replaced(config, {config.detection_field: thresholds, "pixel_range": pixel_range})
         if config != model.config:
             model = copy.copy(model)
             model.config = config
@@ -85,14 +94,14 @@ class InferenceStep:
 @overload
 def detect(
     model: Detector, images: Images, min_score: float = ..., *, stream: Literal[False] = ..., **options: Any
-) -> list[Found]: ...
+) -> list[ImageDetections]: ...
 @overload
 def detect(
     model: Detector, images: Images, min_score: float = ..., *, stream: Literal[True], **options: Any
-) -> Iterator[Found]: ...
+) -> Iterator[ImageDetections]: ...
 def detect(
     model: Detector, images: Images, min_score: float = 0.0, *, stream: bool = False, **options: Any
-) -> Iterable[Found]:
+) -> Iterable[ImageDetections]:
     """The objects in one image or in many.
 
     Args:
@@ -111,23 +120,24 @@ def detect(
         raise ValueError(f"min_score must be from 0 to 1, got {min_score}")
     names = class_names(model)
     sources = one_or_many(images)
-    if not stream and isinstance(sources, Sequence) and sources and all(map(is_path, sources)):
-        found = _run_on_files(model, sources, **options)
-    else:
-        found = _run_in_order(model, sources, **options)
-    if options.get("max_detections") is None:
-        found = _warning_of_cap(found, model.config.max_detections, min_score or first_known(model.threshold))
-    described = (_describe(file, own.select(own.scores >= min_score), names) for file, own in found)
-    return described if stream else list(described)
+    is_path = [isinstance(source, str | os.PathLike) for source in sources] if isinstance(sources, Sequence) else []
+    run = _run_on_files if is_path and all(is_path) and not stream else _run_in_order
 
+    def described(file: Path | None, results: Results) -> ImageDetections:
+        if options.get("max_detections") is None:
+            for note in cap_notes(results, model.config.max_detections, min_score or first_known(model.threshold)):
+                warnings.warn(note, stacklevel=2 if stream else 3)
+        kept = results.select(results.scores >= min_score)
+        return {
+            "file": file,
+            "boxes": torch.from_numpy(kept.corners()).float(),
+            "scores": torch.from_numpy(kept.scores).float(),
+            "labels": torch.from_numpy(kept.labels),
+            "names": [names[label] for label in kept.labels],
+        }
 
-def _warning_of_cap(
-    detections: Iterator[tuple[Path | None, Results]], cap: int, min_score: float
-) -> Iterator[tuple[Path | None, Results]]:
-    for file, results in detections:
-        for note in cap_notes(results, cap, min_score):
-            warnings.warn(note, stacklevel=4)
-        yield file, results
+    detections = starmap(described, run(model, sources, **options))
+    return detections if stream else list(detections)
 
 
 def cap_notes(results: Results, cap: int, min_score: float) -> list[str]:
@@ -135,29 +145,19 @@ def cap_notes(results: Results, cap: int, min_score: float) -> list[str]:
     full_images = int((np.bincount(results.images[results.scores >= min_score]) >= cap).sum())
     if full_images == 0:
         return []
+    subject = "an image has" if full_images == 1 else f"{full_images} images have"
     return [
-        f"{'an image has' if full_images == 1 else f'{full_images} images have'} {cap} detections that reach "
-        f"{min_score}, which is the most that the model gives, so objects may be missing: "
-        "raise --max-detections (in Python, max_detections)"
+        f"{subject} {cap} detections that reach {min_score}, which is the most that the model gives, "
+        "so objects may be missing: raise --max-detections (in Python, max_detections)"
     ]
 
 
-def _describe(file: Path | None, found: Results, names: Sequence[str]) -> Found:
-    return {
-        "file": file,
-        "boxes": torch.from_numpy(found.corners()).float(),
-        "scores": torch.from_numpy(found.scores).float(),
-        "labels": torch.from_numpy(found.labels),
-        "names": [names[label] for label in found.labels],
-    }
-
-
-def _run_on_files(model: Detector, paths: Sequence[Any], **options: Any) -> Iterator[tuple[Path | None, Results]]:
+def _run_on_files(model: Detector, sources: Iterable[Source], **options: Any) -> Iterator[tuple[Path | None, Results]]:
     """All are checked first, and batched by shape. A file that is named twice runs once, and has two results."""
-    files = [Path(file) for path in paths for file in images_at(path)[0]]
+    files = [file for file in each_image(sources) if isinstance(file, Path)]
     split = image_files(files)
     results = run_model(model, split, **options).by_image(len(split))
-    by_file = dict(zip(map(split.file, range(len(split))), results))
+    by_file = dict(zip(map(Path, split.files), results))
     return ((file, by_file[file]) for file in files)
 
 
@@ -206,8 +206,6 @@ def run_model(
     """
     model = Adjustments(**checked(adjustments, Adjustments)).applied_to(model)
     device = device_of(model)
-    if workers is None:
-        workers = default_workers(device)
     loader = EvalLoader(
         split,
         batch_size=batch_size,
@@ -215,7 +213,7 @@ def run_model(
         max_size=model.config.max_size,
         rank=ranks.rank,
         world_size=ranks.size,
-        workers=workers,
+        workers=default_workers(device) if workers is None else workers,
         pin_memory=device.type == "cuda",
         few_shapes=compile or capture,
         pixel_range=model.config.pixel_range,

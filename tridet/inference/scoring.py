@@ -38,13 +38,13 @@ def evaluate_model(
     names = model.class_names
     if names is None and model.config.num_classes != len(split.classes):
         raise ValueError(f"the model has {model.config.num_classes} unnamed classes, the data {len(split.classes)}")
-    nothing = Results.concat([])
-    nothing.renumbered(names or split.classes, split.classes)  # raises now, not after the work, if no name is shared
+    names = names or split.classes
+    Results.concat([]).renumbered(names, split.classes)  # raises now, not after the work, if no name is shared
     detected = run_model(model, split, ranks=ranks, **options)
-    results = detected.renumbered(names or split.classes, split.classes)
+    results = detected.renumbered(names, split.classes)
     scores = ranks.on_first(lambda: evaluate(split, results))
-    has_rpn = isinstance(model, FasterRCNN)
-    proposals = rpn_recall(model, split, ranks=ranks, **options) if recall and has_rpn else None
+    wants_recall = recall and isinstance(model, FasterRCNN)
+    proposals = rpn_recall(model, split, ranks=ranks, **options) if wants_recall else None
     cap = options.get("max_detections") or model.config.max_detections
     notes = cap_notes(detected, cap, first_known(model.threshold, scores.threshold))
     if not notes and split.most_objects() > cap:
@@ -55,5 +55,4 @@ def evaluate_model(
 
 
 def rpn_recall(model: Detector, split: Split, **options: Any) -> dict[str, float]:
-    proposals = run_model(model, split, proposals=True, **options)
-    return proposal_recall(split, proposals)
+    return proposal_recall(split, run_model(model, split, proposals=True, **options))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tridet.data.discovery.names import SCORED, SPLIT_ALIASES, shared_beginning, split_words
 from tridet.data.discovery.places import slashed
 from tridet.data.errors import DataError, quoted
-from tridet.data.records import Listing
+from tridet.data.records import Listing, records_of
 
 
 def select(listings: list[Listing], name: str) -> list[Listing]:
@@ -35,27 +35,27 @@ def choose(
     named = {"train": [listing for name in train for listing in select(listings, name)]}
     named["val"] = [] if val is None else select(listings, val)
     taken = {id(listing) for chosen in named.values() for listing in chosen}
-    own: dict[str | None, list[Listing]] = defaultdict(list)
+    by_split: dict[str | None, list[Listing]] = defaultdict(list)
     for listing in listings:
         if id(listing) not in taken:
-            own[listing.split].append(listing)
-    unassigned = own.pop(None, [])
+            by_split[listing.split].append(listing)
+    unassigned = by_split.pop(None, [])
     if train:
         if any(listing.split == "trainval" for listing in named["train"]):
-            own.pop("val", None)
-        own.pop("trainval", None)
-    elif unassigned and not own.keys() & {"train", "trainval"}:
+            by_split.pop("val", None)
+        by_split.pop("trainval", None)
+    elif unassigned and not by_split.keys() & {"train", "trainval"}:
         _refuse_lookalikes(unassigned, notes)
-        own["train"], unassigned = unassigned, []
-    elif unassigned and val is None and own.keys() == {"train"} and not own["train"][0].declared:
+        by_split["train"], unassigned = unassigned, []
+    elif unassigned and val is None and by_split.keys() == {"train"} and not by_split["train"][0].declared:
         raise DataError(
-            f"cannot tell whether the folder {own['train'][0].name} is the training split or a class, since "
+            f"cannot tell whether the folder {by_split['train'][0].name} is the training split or a class, since "
             f"{unassigned[0].name} is in no split: pass --train-split train, or --train-split . to train on all"
         )
     if unassigned:
-        count = sum(len(listing.records) for listing in unassigned)
-        notes.append(f"{count} labelled images are in no split and are unused, such as {unassigned[0].records[0].file}")
-    chosen = own | {role: found for role, found in named.items() if found}
+        unused = records_of(unassigned)
+        notes.append(f"{len(unused)} labelled images are in no split and are unused, such as {unused[0].file}")
+    chosen = by_split | {role: group for role, group in named.items() if group}
     return {role: chosen[role] for role in ("train", "trainval", "val", "test") if chosen.get(role)}
 
 

@@ -135,8 +135,7 @@ def _below(folder: str, split: str | None) -> Contents:
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:
     try:
-        with os.scandir(folder) as found:
-            entries = list(found)
+        entries = list(os.scandir(folder))
     except OSError as error:
         raise DataError(f"cannot read the folder {folder}: {error.strerror}") from error
     visible = [entry for entry in entries if entry.name[0] != "." and entry.name not in _CLUTTER]

@@ -10,7 +10,7 @@ import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tridet.data.discovery.folders import Folder, by_folder
@@ -37,20 +37,7 @@ class Places(NamedTuple):
 
 class ImageFile(NamedTuple):
     file: str  # where it is, or should be
-    found: bool
-
-
-class _Candidates(NamedTuple):
-    usual: list[str]
-    unusual: list[str]
-    trees: list[str]
-    split: str | None  # that the labels' path names
-
-
-def places_for(folder: Folder, home: str) -> Places:
-    """The places for a folder of label files."""
-    usual, unusual, trees, split = _candidates(folder, home)
-    return Places(list(dict.fromkeys(usual + unusual)), trees, split)
+    exists: bool
 
 
 def places_for_coco(folder: Folder, path: str, split: str | None) -> Places:
@@ -58,21 +45,22 @@ def places_for_coco(folder: Folder, path: str, split: str | None) -> Places:
 
     def subfolders_first(places: list[str]) -> list[str]:
         contents = [folder.contents(place) for place in places]
-        named = [one.folders[subset] for one in contents if subset in one.folders]
-        of_split = [one.by_split[split][0] for one in contents if split and len(one.by_split[split]) == 1]
+        named = [inside.folders[subset] for inside in contents if subset in inside.folders]
+        of_split = [inside.by_split[split][0] for inside in contents if split and len(inside.by_split[split]) == 1]
         return named + of_split + places
 
     home = os.path.dirname(path)
     subset = folded(subset_of(path))
-    usual, unusual, trees, folders_split = _candidates(folder, home)
+    places = places_for(folder, home, subfolders_first)
     # images/cam_a is not searched for cam_b.json's images if there is a cam_a.json.
     subsets = folder.contents(home).coco_subsets
-    trees = [tree for tree in trees if folder.contents(tree).folders.keys().isdisjoint(subsets)]
-    folders = subfolders_first(usual) + subfolders_first(unusual)
-    return Places(list(dict.fromkeys(folders)), trees, split or folders_split)
+    trees = [tree for tree in places.trees if folder.contents(tree).folders.keys().isdisjoint(subsets)]
+    return Places(places.folders, trees, split or places.split)
 
 
-def _candidates(folder: Folder, home: str) -> _Candidates:
+def places_for(folder: Folder, home: str, expand: Callable[[list[str]], list[str]] = list) -> Places:
+    """The places for the labels in `home`: the usual ones and then the others, each kind as `expand` gives them."""
+
     def image_folders(parent: str) -> list[str]:
         inside = folder.contents(parent).folders
         return [inside[name] for name in IMAGE_FOLDERS if name in inside]
@@ -99,7 +87,8 @@ def _candidates(folder: Folder, home: str) -> _Candidates:
         elif not rest:
             flat.append(parent)
     inner = image_folders(home)
-    return _Candidates([*mirrors, home, *inner, *parents], siblings + flat, trees=mirrors + inner, split=split)
+    folders = expand([*mirrors, home, *inner, *parents]) + expand(siblings + flat)
+    return Places(list(dict.fromkeys(folders)), trees=mirrors + inner, split=split)
 
 
 def locate_images(folder: Folder, names: Sequence[str], places: Places) -> list[ImageFile] | None:
@@ -111,7 +100,7 @@ def locate_images(folder: Folder, names: Sequence[str], places: Places) -> list[
         return folder.contents(parent).image(name, other_suffix)
 
     for other_suffix in (False, True):
-        for paths in readings(names, places.folders):
+        for paths in interpretations(names, places.folders):
             if any(look_up(path, other_suffix) for path in paths):
                 return _images(folder, paths, [look_up(path, other_suffix=True) for path in paths])
     for tree in () if any("/" in name for name in names) else places.trees:
@@ -129,11 +118,11 @@ def images_of_labels(folder: Folder, names: dict[str, Sequence[str]]) -> dict[st
         choices = list(zip(*(names[label] for label in labels)))
         if any("/" in slashed(name) for name in choices[0]):
             places = places._replace(trees=())
-        found = next(filter(None, (locate_images(folder, choice, places) for choice in choices)), None)
-        images |= zip(labels, found or missing_images(choices[0], places))
+        located = next(filter(None, (locate_images(folder, choice, places) for choice in choices)), None)
+        images |= zip(labels, located or missing_images(choices[0], places))
     label_of: dict[str, str] = {}
     for label, image in images.items():
-        if image.found and label_of.setdefault(image.file, label) != label:
+        if image.exists and label_of.setdefault(image.file, label) != label:
             raise DataError(f"both {label_of[image.file]} and {label} label the image {image.file}")
     return images
 
@@ -146,19 +135,19 @@ def slashed(path: str) -> str:
     return posixpath.normpath(path.replace("\\", "/"))
 
 
-def readings(names: Sequence[str], bases: Sequence[str]) -> Iterator[list[str]]:
+def interpretations(names: Sequence[str], bases: Sequence[str]) -> Iterator[list[str]]:
     """The paths that `names` may stand for: as written in each base, then without the folders that they all begin with.
 
     Those folders may be another machine's. But val/a.jpg is never some other a.jpg, and neither is cam_b/a.jpg.
     """
     shared = shared_beginning(name.split("/")[:-1] for name in names)
-    vital = [part for part in shared[-2:] if split_named(part)]
+    required = [part for part in shared[-2:] if split_named(part)]
     is_relative = bool(shared) and not re.fullmatch(r"|\.\.|\w+:", shared[0])
     if is_relative and shared[-1].lower() not in IMAGE_FOLDERS and names[0].count("/") == len(shared):
-        vital.append(shared[-1])
+        required.append(shared[-1])
     for dropped in range(len(shared) + 1):
         for base in bases:
-            if set(vital) <= {*base.split(os.sep)[-2:], *shared[dropped:]}:
+            if set(required) <= {*base.split(os.sep)[-2:], *shared[dropped:]}:
                 yield [os.path.normpath(os.path.join(base, name.split("/", dropped)[-1])) for name in names]
 
 
@@ -190,7 +179,7 @@ def _steps_up(folder: Folder, home: str) -> Iterator[tuple[str, str, list[str]]]
 
 
 def _missing(path: str) -> ImageFile:
-    return ImageFile(path if is_image(path) else path + ".jpg", found=False)
+    return ImageFile(path if is_image(path) else path + ".jpg", exists=False)
 
 
 def _images(folder: Folder, paths: Sequence[str], files: Sequence[str | None]) -> list[ImageFile]:
@@ -203,5 +192,5 @@ def _images(folder: Folder, paths: Sequence[str], files: Sequence[str | None]) -
             continue
         if is_image(path) and suffix(file) != suffix(path):
             folder.renamed.append(f"{file} for {os.path.basename(path)}")
-        images.append(ImageFile(file, found=True))
+        images.append(ImageFile(file, exists=True))
     return images

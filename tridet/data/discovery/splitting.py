@@ -17,10 +17,17 @@ from tridet.data.discovery.names import (
     stem,
     without_image_suffix,
 )
-from tridet.data.discovery.places import Places, in_renamed_folder, locate_images, missing_images, readings, slashed
+from tridet.data.discovery.places import (
+    Places,
+    in_renamed_folder,
+    interpretations,
+    locate_images,
+    missing_images,
+    slashed,
+)
 from tridet.data.errors import MAX_LIST_BYTES, DataError, quoted
 from tridet.data.parsing import read_lines
-from tridet.data.records import Listing, Record
+from tridet.data.records import Listing, Record, records_of
 
 _LIST_PLACES = ("imagesets/main", "imagesets", "splits", "")  # in a data set's folder; the first with a list counts
 
@@ -37,11 +44,10 @@ def with_splits(folder: Folder, listings: list[Listing], wanted: Collection[str]
         while home not in lists and home != os.path.dirname(home):
             home = os.path.dirname(home)
         by_data_set[None if listing.declared else home].append(listing)
-    return [
-        listing
-        for home, own in by_data_set.items()
-        for listing in (_listed(folder, home, lists[home], own) if home in lists else own)
-    ]
+    with_lists: list[Listing] = []
+    for root, group in by_data_set.items():
+        with_lists += _listed(folder, root, lists[root], group) if root in lists else group
+    return with_lists
 
 
 def _named_by_folders(folder: Folder, listings: list[Listing], homes: list[str]) -> list[Listing]:
@@ -85,7 +91,7 @@ def _split_lists(folder: Folder, wanted: set[str]) -> dict[str, list[str]]:
         for place in ("ImageSets/Main", "ImageSets", "splits", "."):
             beside = folder.contents(os.path.normpath(os.path.join(folder.root, "..", place)))
             texts += [path for path in beside.files if path.lower().endswith(".txt")]
-    found: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    lists: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for path in texts:
         if path not in folder.used and (stem(path).lower() in wanted or split_named(stem(path))):
             parent = os.path.dirname(path)
@@ -96,14 +102,13 @@ def _split_lists(folder: Folder, wanted: set[str]) -> dict[str, list[str]]:
             )
             home = os.path.normpath(parent[: len(parent) - len(place)])
             if not any(map(split_named, folder.parts(home))):  # valid/train.txt does not make valid/ training data
-                found[home][rank].append(path)
-    return {home: by_rank[min(by_rank)] for home, by_rank in found.items()}
+                lists[home][rank].append(path)
+    return {home: by_rank[min(by_rank)] for home, by_rank in lists.items()}
 
 
 def _listed(folder: Folder, home: str, lists: list[str], listings: list[Listing]) -> Iterator[Listing]:
     """A listing for each of the `lists` in the data set's folder `home`, and what is left of the `listings`."""
-    records = [record for listing in listings for record in listing.records]
-    index = _Index(home, records)
+    index = _Index(home, records_of(listings))
     categories = {name: number for listing in listings for name, number in listing.categories.items()}
     listed: set[int] = set()
     splits: set[str | None] = set()
@@ -122,9 +127,10 @@ def _listed(folder: Folder, home: str, lists: list[str], listings: list[Listing]
         if not labelled:
             folder.notes.append(f"{path} is skipped: it lists no image that has labels")
             continue
-        bare = _without_labels(folder, [line for line, match in zip(lines, matches) if not match], home, labelled, path)
+        unmatched = [line for line, match in zip(lines, matches) if not match]
+        records = labelled + _without_labels(folder, unmatched, home, labelled, path)
         name = "/".join([*folder.parts(home), stem(path)])
-        yield Listing(path, home, labelled + bare, categories, split=split, name=name, declared=True)
+        yield Listing(path, home, records, categories, split=split, name=name, declared=True)
         listed |= set(map(id, labelled))
         splits.add(split)
     for listing in listings:
@@ -152,8 +158,8 @@ class _Index:
 
     def find(self, lines: list[str], path: str) -> list[list[Record]]:
         keys = [without_image_suffix(line).removesuffix(".xml") for line in lines]
-        found = ([self._by_path.get(key, []) for key in paths] for paths in readings(keys, [self._home]))
-        matches: list[list[Record]] = next(filter(any, found), [[] for _ in keys])
+        candidates = ([self._by_path.get(key, []) for key in paths] for paths in interpretations(keys, [self._home]))
+        matches: list[list[Record]] = next(filter(any, candidates), [[] for _ in keys])
         matches = [match or self._by_stem.get(key, []) for key, match in zip(keys, matches)]
         for line, match in zip(lines, matches):
             if len({record.file for record in match}) > 1:
@@ -169,4 +175,4 @@ def _without_labels(folder: Folder, lines: list[str], home: str, labelled: list[
     places.folders.extend(path for name, path in folder.contents(home).folders.items() if name in IMAGE_FOLDERS)
     images = locate_images(folder, lines, places) or missing_images(lines, places)
     folder.notes.append(f"{len(lines)} images in {path} have no labels and count as empty, such as {lines[0]}")
-    return [Record(image.file, image.file, image.found, image.file, None, []) for image in images]
+    return [Record(image.file, image.file, image.exists, image.file, None, []) for image in images]

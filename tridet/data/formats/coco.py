@@ -6,7 +6,6 @@ import math
 import os
 import re
 from collections.abc import Callable
-from typing import Any
 from urllib.parse import unquote
 
 from tridet.data import parsing
@@ -14,7 +13,7 @@ from tridet.data.discovery.folders import Folder
 from tridet.data.discovery.names import split_named, stem, subset_of
 from tridet.data.discovery.places import locate_images, missing_images, places_for_coco
 from tridet.data.errors import DataError, quoted
-from tridet.data.parsing import bounds, distinct_classes, flag, number, numbers, read_json, stated_size
+from tridet.data.parsing import JsonObject, bounds, distinct_classes, flag, number, numbers, read_json, stated_size
 from tridet.data.records import Box, Listing, Record
 from tridet.data.split import Id, id_key
 
@@ -45,8 +44,8 @@ def _read_files(folder: Folder, paths: list[str]) -> list[Listing]:
                 raise
             folder.notes.append(f"skipped a file: {error}")
             continue
-        keys = content.keys() if isinstance(content, dict) else set()
-        if {"annotations", "categories"} <= keys or ("images" in keys and isinstance(content["images"], list)):
+        content = content if isinstance(content, dict) else {}
+        if {"annotations", "categories"} <= content.keys() or isinstance(content.get("images"), list):
             listings.append(_listing(content, path, folder))
             folder.used.add(path)
         elif not folder.is_whole:
@@ -54,7 +53,7 @@ def _read_files(folder: Folder, paths: list[str]) -> list[Listing]:
     return listings
 
 
-def checked_id(value: Any, what: str) -> Id:
+def checked_id(value: object, what: str) -> Id:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, bool) or not isinstance(value, int | str):
@@ -64,14 +63,14 @@ def checked_id(value: Any, what: str) -> Id:
     return value
 
 
-def checked_bbox(value: Any) -> tuple[float, float, float, float]:
+def checked_bbox(value: object) -> tuple[float, float, float, float]:
     if not isinstance(value, list) or len(value) != 4:
         raise ValueError(f"'bbox' is {quoted(value)}, not [x, y, width, height]")
     x, y, width, height = numbers(value, "a value in 'bbox'")
     return x, y, width, height
 
 
-def for_each(entries: Any, name: str, path: str, read: Callable[[dict[str, Any]], None]) -> None:
+def for_each(entries: object, name: str, path: str, read: Callable[[JsonObject], None]) -> None:
     """Call `read` on each object of a JSON list, and add the place to its errors."""
     if not isinstance(entries, list):
         raise DataError(f"{path}: {name} must be a list, but is {'missing' if entries is None else quoted(entries)}")
@@ -84,7 +83,7 @@ def for_each(entries: Any, name: str, path: str, read: Callable[[dict[str, Any]]
             raise DataError(f"{path}: {name}[{position}]: {error}") from None
 
 
-def _without_masks(entry: dict[str, Any]) -> dict[str, Any]:
+def _without_masks(entry: JsonObject) -> JsonObject:
     """Polygons are most of a COCO file. Letting go of each as it is parsed keeps them out of memory."""
     polygons = entry.pop("segmentation", None)
     if polygons and not entry.get("bbox") and isinstance(polygons, list):
@@ -92,19 +91,19 @@ def _without_masks(entry: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
-def _listing(content: dict[str, Any], path: str, folder: Folder) -> Listing:
+def _listing(content: JsonObject, path: str, folder: Folder) -> Listing:
     subset = subset_of(path)
     split = split_named(subset) or split_named(re.split(r"[ _.-](?=[^\W\d])", subset)[-1])  # as in pets_val.json
     records: dict[str, Record] = {}
-    categories: dict[str, dict[str, Any]] = {}
+    categories: dict[str, JsonObject] = {}
 
-    def read_category(entry: dict[str, Any]) -> None:
+    def read_category(entry: JsonObject) -> None:
         category_id = checked_id(entry.get("id"), "'id'")
         name = str(checked_id(entry.get("name", category_id), "'name'")).strip() or str(category_id)
         if categories.setdefault(id_key(category_id), {**entry, "id": category_id, "name": name})["name"] != name:
             raise ValueError(f"the category id {quoted(category_id)} is used twice")
 
-    def read_image(entry: dict[str, Any]) -> None:
+    def read_image(entry: JsonObject) -> None:
         image_id = checked_id(entry.get("id"), "'id'")
         if id_key(image_id) in records:
             raise ValueError(f"the image id {quoted(image_id)} is used twice")
@@ -114,7 +113,7 @@ def _listing(content: dict[str, Any], path: str, folder: Folder) -> Listing:
         size = stated_size(entry.get("height"), entry.get("width"))
         records[id_key(image_id)] = Record(image_id, name, False, path, size, [])
 
-    def read_annotation(entry: dict[str, Any]) -> None:
+    def read_annotation(entry: JsonObject) -> None:
         record = records.get(id_key(entry.get("image_id")))
         if record is None:
             raise ValueError(f"'image_id' is {quoted(entry.get('image_id'))}, which is not in 'images'")
@@ -136,7 +135,7 @@ def _listing(content: dict[str, Any], path: str, folder: Folder) -> Listing:
     return Listing(
         source=path,
         home=os.path.dirname(path),
-        records=[record._replace(file=file, found=found) for record, (file, found) in zip(records.values(), images)],
+        records=[record._replace(**image._asdict()) for record, image in zip(records.values(), images)],
         categories={name: categories[key]["id"] for key, name in names.items()},
         split=split,
         name=subset,
@@ -144,11 +143,12 @@ def _listing(content: dict[str, Any], path: str, folder: Folder) -> Listing:
     )
 
 
-def _class_names(categories: dict[str, dict[str, Any]], annotations: Any, path: str) -> dict[str, str]:
+def _class_names(categories: dict[str, JsonObject], annotations: object, path: str) -> dict[str, str]:
     """A distinct name for each category that is a class, in the order of their ids."""
     parents = {str(entry.get("supercategory")) for entry in categories.values()}
     # Roboflow's category 0 is only a heading above the classes, unless an annotation uses it.
-    unused = {key for key, one in categories.items() if one.get("supercategory") == "none" and one["name"] in parents}
+    headings = [key for key, category in categories.items() if category.get("supercategory") == "none"]
+    unused = {key for key in headings if categories[key]["name"] in parents}
     if unused:
         for_each(annotations, "annotations", path, lambda entry: unused.discard(id_key(entry.get("category_id"))))
     keys = [key for key in categories if key not in unused and not key.startswith("-")]
@@ -156,7 +156,7 @@ def _class_names(categories: dict[str, dict[str, Any]], annotations: Any, path: 
     return distinct_classes({key: categories[key]["name"] for key in keys})
 
 
-def _box(entry: dict[str, Any], names: dict[str, str]) -> Box:
+def _box(entry: JsonObject, names: dict[str, str]) -> Box:
     key = id_key(entry.get("category_id"))
     if key not in names:
         fault = "is negative" if key.startswith("-") else "is not in 'categories'"
@@ -171,7 +171,7 @@ def _box(entry: dict[str, Any], names: dict[str, str]) -> Box:
     return Box(*bbox, names[key], area if math.isfinite(area) else 0.0, crowd, difficult, is_bounds)
 
 
-def _bounds(polygons: Any) -> tuple[float, float, float, float]:
+def _bounds(polygons: list[list[object]]) -> tuple[float, float, float, float]:
     if not all(isinstance(polygon, list) and len(polygon) >= 2 and len(polygon) % 2 == 0 for polygon in polygons):
         raise ValueError("there is no 'bbox', and 'segmentation' is not a list of polygons")
     return bounds(numbers([value for polygon in polygons for value in polygon], "a value in 'segmentation'"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
+from itertools import chain
 from typing import NamedTuple
 
 from tridet.data.discovery.folders import Folder, by_folder, walk
@@ -14,15 +15,15 @@ from tridet.data.discovery.places import (
     Places,
     images_of_labels,
     in_renamed_folder,
+    interpretations,
     locate_images,
     missing_images,
-    readings,
     slashed,
 )
 from tridet.data.errors import MAX_LIST_BYTES, DataError, quoted
 from tridet.data.formats.yolo_manifest import Manifest, class_file_names, find_manifest, is_class_file, locate
 from tridet.data.formats.yolo_rows import Row, are_polygons, box_of, read_rows
-from tridet.data.images import read_header
+from tridet.data.images import readable_size
 from tridet.data.parsing import begins_like, distinct_classes, read_lines
 from tridet.data.records import Listing, Record
 from tridet.data.split import Id
@@ -70,19 +71,19 @@ def read_yolo_folders(folder: Folder) -> list[Listing]:
     """A listing for each folder of label files, with the images that have none."""
     texts = [path for path in folder.with_suffix(".txt") if not is_class_file(path) and not _is_split_list(path)]
     images = images_of_labels(folder, {path: [stem(path)] for path in texts})
-    labels = by_folder(path for path in texts if images[path].found or begins_like(path, LOOKS_LIKE_LABELS))
+    labels = by_folder(path for path in texts if images[path].exists or begins_like(path, LOOKS_LIKE_LABELS))
     places = {
-        home: {os.path.dirname(images[path].file) for path in paths if images[path].found}
+        home: {os.path.dirname(images[path].file) for path in paths if images[path].exists}
         for home, paths in labels.items()
     }
-    users = Counter(place for own in places.values() for place in own)
+    users = Counter(chain.from_iterable(places.values()))
     taken = {image.file for image in images.values()}
     groups = []
     for home, paths in labels.items():
         pairs = [_Pair(images[path], path) for path in paths]
         for place in (place for place in places[home] if users[place] == 1):  # or their split would be unknown
-            bare = [file for file in folder.contents(place).files if is_image(file) and file not in taken]
-            pairs += [_Pair(ImageFile(file, found=True), None) for file in bare]
+            unlabelled = [file for file in folder.contents(place).files if is_image(file) and file not in taken]
+            pairs += [_Pair(ImageFile(file, exists=True), None) for file in unlabelled]
         groups.append((Listing(home, home, []), pairs))
     return _with_records(folder, groups, find_manifest(folder)) if groups else []
 
@@ -110,12 +111,12 @@ def _label_of(folder: Folder, image: str) -> str | None:
 
 
 def _folder_pairs(folder: Folder, place: str) -> list[_Pair]:
-    pairs = [_Pair(ImageFile(file, found=True), _label_of(folder, file)) for file in walk(place) if is_image(file)]
+    pairs = [_Pair(ImageFile(file, exists=True), _label_of(folder, file)) for file in walk(place) if is_image(file)]
     paired = {pair.label for pair in pairs}
     for home in filter(os.path.isdir, dict.fromkeys(_label_folders(place)[:2])):
         for path in walk(home):
             if suffix(path) == ".txt" and path not in paired and begins_like(path, LOOKS_LIKE_LABELS):
-                pairs.append(_Pair(ImageFile(place + path[len(home) : -4] + ".jpg", found=False), path))
+                pairs.append(_Pair(ImageFile(place + path[len(home) : -4] + ".jpg", exists=False), path))
     return pairs
 
 
@@ -135,14 +136,14 @@ def _list_pairs(folder: Folder, path: str, manifest: Manifest) -> list[_Pair]:
 def _listed_pairs(folder: Folder, lines: list[str], bases: list[str]) -> list[_Pair]:
     if images := locate_images(folder, lines, Places(bases)):
         return [_Pair(image, _label_of(folder, image.file)) for image in images]
-    for paths in readings([slashed(line) for line in lines], bases):  # CVAT may export the labels without the images
-        labels = [_label_of(folder, path) for path in paths]
-        if any(labels):
-            found = images_of_labels(folder, {label: [os.path.basename(p)] for p, label in zip(paths, labels) if label})
-            return [
-                _Pair(found[label] if label else ImageFile(path, found=False), label)
-                for path, label in zip(paths, labels)
-            ]
+    for paths in interpretations(
+        [slashed(line) for line in lines], bases
+    ):  # CVAT may export the labels without the images
+        labels = {path: label for path in paths if (label := _label_of(folder, path))}
+        if labels:
+            located = images_of_labels(folder, {label: [os.path.basename(path)] for path, label in labels.items()})
+            unlabelled = [_Pair(ImageFile(path, exists=False), None) for path in paths if path not in labels]
+            return [_Pair(image, label) for label, image in located.items()] + unlabelled
     return [_Pair(image, None) for image in missing_images(lines, Places(bases))]
 
 
@@ -152,7 +153,7 @@ def _with_records(
     manifest = manifest or Manifest("", {}, [])
     rows = {label: read_rows(label) for _, pairs in groups for _, label in pairs if label}
     folder.used |= {manifest.path, *rows}
-    every_row = [row for own in rows.values() for row in own]
+    every_row = list(chain.from_iterable(rows.values()))
     polygons = are_polygons(every_row) if manifest.polygons is None else manifest.polygons
     if extra := [row for row in every_row if len(row.values) == 5 or (len(row.values) > 5 and not polygons)]:
         folder.notes.append(
@@ -163,8 +164,10 @@ def _with_records(
         count = manifest.class_count or max((row.label for row in every_row), default=-1) + 1
         names = {index: str(index) for index in range(count)}
         folder.notes.append("no data.yaml, classes.txt or .names file names the classes, so they go by their numbers")
-    if bare := [image.file for _, pairs in groups for image, label in pairs if image.found and not label]:
-        folder.notes.append(f"{len(bare)} images have no label file and count as empty, such as {min(bare)}")
+    if unlabelled := [image.file for _, pairs in groups for image, label in pairs if image.exists and not label]:
+        folder.notes.append(
+            f"{len(unlabelled)} images have no label file and count as empty, such as {min(unlabelled)}"
+        )
     categories: dict[str, Id] = {names[index]: index for index in sorted(names)}
     for listing, pairs in groups:
         pairs = sorted(set(pairs), key=lambda pair: pair.image)
@@ -174,10 +177,7 @@ def _with_records(
 
 
 def _record(pair: _Pair, rows: list[Row], names: dict[int, str], polygons: bool) -> Record:
-    file, found = pair.image
-    try:
-        size = read_header(file).upright
-    except DataError:  # which `check_images` reports, together with all the others
-        size = None
+    file, exists = pair.image
+    size = readable_size(file)
     boxes = [box_of(row, size or (1, 1), names, polygons) for row in rows]
-    return Record(file, file, found, pair.label or file, size, boxes)
+    return Record(file, file, exists, pair.label or file, size, boxes)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tridet.data.discovery.folders import Folder
 from tridet.data.discovery.names import LABEL_FOLDERS, SPLIT_ALIASES, split_named, stem, suffix
-from tridet.data.discovery.places import readings, slashed
+from tridet.data.discovery.places import interpretations, slashed
 from tridet.data.errors import MAX_CLASSES, DataError, quoted
-from tridet.data.parsing import read_lines, read_yaml
+from tridet.data.parsing import JsonObject, read_lines, read_yaml
 
 _HAS_POLYGONS = {"detect": False, "pose": False, "segment": True, "obb": True}  # by Ultralytics' task
 
@@ -28,7 +28,7 @@ def find_manifest(folder: Folder) -> Manifest | None:
     """The outermost data.yaml or obj.data. A list of images that the user named stands for one."""
     if not folder.is_whole and suffix(path := folder.files[0]) == ".txt":
         return Manifest(path, {split_named(stem(path)): [path]}, [folder.root])
-    found = []
+    candidates: dict[tuple[int, bool], dict[str, JsonObject]] = {}  # by depth, and with the usual names first
     for path in folder.with_suffix(".yaml", ".yml", ".data"):
         usual = not folder.is_whole or stem(path) in ("data", "dataset", "obj")
         try:
@@ -37,21 +37,25 @@ def find_manifest(folder: Folder) -> Manifest | None:
             if usual:
                 raise
             continue
-        keys: set[str] = set(settings) if isinstance(settings, dict) else set()
+        settings = settings if isinstance(settings, dict) else {}
+        keys = settings.keys()
         if "names" in keys or {"nc", "train"} <= keys or (usual and keys & {"nc", "train", "val", "task"}):
-            found.append(((path.count(os.sep), not usual), path, settings))
+            candidates.setdefault((path.count(os.sep), not usual), {})[path] = settings
         elif not folder.is_whole:
             raise DataError(f"{path} does not describe a YOLO data set: it has neither 'names' nor 'train'")
-    found.sort(key=lambda item: item[:2])
-    if len(found) > 1 and found[0][0] == found[1][0]:
-        raise DataError(f"both {found[0][1]} and {found[1][1]} describe a data set: give the path of one")
-    return _parsed(folder, *found[0][1:]) if found else None
+    if not candidates:
+        return None
+    outermost = candidates[min(candidates)]
+    path, *rivals = sorted(outermost)
+    if rivals:
+        raise DataError(f"both {path} and {rivals[0]} describe a data set: give the path of one")
+    return _parsed(folder, path, outermost[path])
 
 
 def locate(entry: str, bases: Sequence[str]) -> str | None:
     """The file or folder that a manifest means. Roboflow writes ../train/images for a folder beside its data.yaml."""
     entry = slashed(entry)
-    paths = [os.path.join(bases[0], entry.removeprefix("../")), *(path for (path,) in readings([entry], bases))]
+    paths = [os.path.join(bases[0], entry.removeprefix("../")), *(path for (path,) in interpretations([entry], bases))]
     return next((os.path.normpath(path) for path in paths if os.path.exists(path)), None)
 
 
@@ -78,7 +82,7 @@ def _darknet_settings(path: str) -> dict[str, str]:
     return settings
 
 
-def _parsed(folder: Folder, path: str, settings: dict[str, Any]) -> Manifest:
+def _parsed(folder: Folder, path: str, settings: JsonObject) -> Manifest:
     home = os.path.dirname(path)
     root = locate(settings["path"], [home]) if isinstance(settings.get("path"), str) else None
     bases = list(dict.fromkeys([root or home, home, folder.root]))
@@ -102,7 +106,9 @@ def _parsed(folder: Folder, path: str, settings: dict[str, Any]) -> Manifest:
     )
 
 
-def _named_classes(folder: Folder, names: Any, path: str, bases: list[str]) -> dict[int, str]:
+def _named_classes(
+    folder: Folder, names: str | list[object] | JsonObject, path: str, bases: list[str]
+) -> dict[int, str]:
     if isinstance(names, str):
         file = locate(names, bases) if names else None
         if file is None:
@@ -111,7 +117,7 @@ def _named_classes(folder: Folder, names: Any, path: str, bases: list[str]) -> d
     numbered = names if isinstance(names, dict) else {str(index): name for index, name in enumerate(names)}
     if not all(key.isdecimal() and len(key) < 10 and isinstance(name, str) for key, name in numbered.items()):
         raise DataError(f"{path}: 'names' must be a list of class names, or map numbers from 0 to them")
-    return {int(key): name.strip() for key, name in numbered.items()}
+    return {int(key): str(name).strip() for key, name in numbered.items()}
 
 
 def _names_in(folder: Folder, path: str) -> dict[int, str]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
@@ -18,7 +18,8 @@ from tridet.data.loading.sampling import BatchPlan
 from tridet.data.pixels import PixelRange
 from tridet.data.split import Split
 
-Labelled = tuple[NDArray[np.float64], NDArray[np.int64]]  # an image's boxes [N, 4] and labels [N]
+GroundTruth = tuple[NDArray[np.float64], NDArray[np.int64]]  # an image's boxes [N, 4] and labels [N]
+PaddedRows = tuple[NDArray[np.float32], NDArray[np.int64], NDArray[np.int64]]  # the fields of `Targets`
 
 
 class LoadedBatch(NamedTuple):
@@ -80,47 +81,47 @@ def _resized(image: Image.Image, size: tuple[int, int]) -> NDArray[np.uint8]:
     return source[0].permute(1, 2, 0).numpy()
 
 
-def assemble(split: Split, plan: BatchPlan, pixels: Tensor, pin_memory: bool) -> LoadedBatch:
+def assemble(split: Split, plan: BatchPlan, pixels: Tensor, rows: PaddedRows | None, pin_memory: bool) -> LoadedBatch:
     """Join the pixels, which may not be decoded yet, with their sizes and targets."""
 
-    def tensor(values: ArrayLike) -> Tensor:
+    def tensor(values: object) -> Tensor:
         plain = torch.from_numpy(np.asarray(values))
         return plain.pin_memory() if pin_memory else plain
 
-    targets = None if plan.box_rows is None else Targets(*map(tensor, padded_targets(split, plan, plan.box_rows)))
+    targets = None if rows is None else Targets(*map(tensor, rows))
     batch = Batch(pixels.permute(0, 3, 1, 2), tensor(plan.sizes + [plan.shape] * plan.blanks), targets)
     return LoadedBatch(batch, tensor(plan.indices), tensor(split.sizes[plan.indices]))
 
 
-def padded_targets(split: Split, plan: BatchPlan, rows: int) -> tuple[NDArray[Any], ...]:
+def padded_targets(split: Split, plan: BatchPlan, rows: int) -> PaddedRows:
     """Boxes, labels and counts, resized and augmented as planned."""
     images = []
     for slot, (index, size, flip) in enumerate(zip(plan.indices, plan.sizes, plan.flips)):
         view = plan.views and plan.views[slot]
-        whole = view.zoomed if view else size
-        boxes, labels = targets_of_image(split, index, whole)
+        height, width = view.zoomed if view else size
+        boxes, labels = targets_of_image(split, index, (height, width))
         if flip:
-            boxes[:, [0, 2]] = whole[1] - boxes[:, [2, 0]]
+            boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
         images.append(view.moved(boxes, labels, size) if view else (boxes, labels))
     return pad_rows(images, rows)
 
 
-def targets_of_image(split: Split, index: int, size: tuple[int, int]) -> Labelled:
+def targets_of_image(split: Split, index: int, size: tuple[int, int]) -> GroundTruth:
     """An image's boxes at this height and width, and their labels. Crowds and difficult boxes are `IGNORED`."""
-    own = split.rows(index)
-    boxes = split.boxes[own] * np.tile(np.divide(size, split.sizes[index])[::-1], 2)
-    return boxes, np.where(split.crowd[own] | split.difficult[own], IGNORED, split.labels[own])
+    rows = split.rows(index)
+    boxes = split.boxes[rows] * np.tile(np.divide(size, split.sizes[index])[::-1], 2)
+    return boxes, np.where(split.crowd[rows] | split.difficult[rows], IGNORED, split.labels[rows])
 
 
-def pad_rows(images: Sequence[Labelled], rows: int) -> tuple[NDArray[Any], ...]:
+def pad_rows(images: Sequence[GroundTruth], rows: int) -> PaddedRows:
     """Boxes [B, rows, 4], labels [B, rows] and counts [B], without the boxes that have no area."""
     boxes = np.zeros((len(images), rows, 4), dtype=np.float32)
     labels = np.zeros((len(images), rows), dtype=np.int64)
     counts = np.zeros(len(images), dtype=np.int64)
-    for slot, (own_boxes, own_labels) in enumerate(images):
-        corners = own_boxes.clip(0).astype(np.float32)
+    for slot, (image_boxes, image_labels) in enumerate(images):
+        corners = image_boxes.clip(0).astype(np.float32)
         keep = (corners[:, 2:] > corners[:, :2]).all(axis=1)  # rounding can close a sliver
         counts[slot] = count = keep.sum()
         boxes[slot, :count] = corners[keep]
-        labels[slot, :count] = own_labels[keep]
+        labels[slot, :count] = image_labels[keep]
     return boxes, labels, counts

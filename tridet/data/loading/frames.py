@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -34,16 +34,12 @@ class _Frame(NamedTuple):
     original: tuple[int, int]
 
 
-def is_path(source: object) -> bool:
-    return isinstance(source, str | os.PathLike)
-
-
-def one_or_many(images: Any) -> Iterable[Any]:
+def one_or_many(images: Images) -> Iterable[Source]:
     """An array or a tensor of four dimensions is many images."""
     if isinstance(images, np.ndarray | Tensor):
         return images if images.ndim == 4 else [images]
-    many = isinstance(images, Iterable) and not isinstance(images, str | os.PathLike | bytes | io.IOBase)
-    return images if many else [images]
+    is_one = isinstance(images, str | os.PathLike | bytes | io.IOBase) or not isinstance(images, Iterable)
+    return cast(Iterable[Source], [images] if is_one else images)
 
 
 def frame_batches(
@@ -93,15 +89,12 @@ def as_pil(source: object, pixel_range: PixelRange) -> Image.Image:
         source = _from_array(source[..., 0] if source.shape[2:] == (1,) else source, pixel_range)
     if not isinstance(source, Image.Image):
         raise TypeError(f"an image must be a path, a PIL image, an array or a tensor, got {type(source).__name__}")
-    if 0 in source.size:
-        raise DataError("an image has no pixels")
     check_size((source.height, source.width), "an image")
     return source
 
 
 def _from_array(pixels: NDArray[Any], pixel_range: PixelRange) -> Image.Image:
-    if pixels.size == 0:
-        raise DataError("an image has no pixels")
+    check_size((pixels.shape[0], pixels.shape[1]), "an image")
     is_deep = pixels.dtype.kind == "u" and pixels.itemsize == 2
     if not is_deep:
         pixels = _as_bytes(pixels)

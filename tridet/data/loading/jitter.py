@@ -53,7 +53,7 @@ class Jitter(NamedTuple):
     def draw(self, random: np.random.Generator, frame: tuple[int, int]) -> View:
         zoom = (1 + self.scale) ** random.uniform(-1, 1)
         height, width = (max(1, round(side * zoom)) for side in frame)
-        top, left = (round((own - side) * random.random()) for own, side in zip(frame, (height, width)))
+        top, left = (round(room * random.random()) for room in (frame[0] - height, frame[1] - width))
         brightness, contrast, saturation = (1 + self.color) ** random.uniform(-1, 1, 3)
         mix = saturation * np.eye(3) + (1 - saturation) * np.array(_LUMA)
         colours = np.column_stack([brightness * contrast * mix, np.full(3, brightness * (1 - contrast) * 128)])

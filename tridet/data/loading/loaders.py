@@ -9,11 +9,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from tridet.data.checking import check_images
-from tridet.data.loading.batches import LoadedBatch, assemble, fill_slot
+from tridet.data.loading.batches import LoadedBatch, assemble, fill_slot, padded_targets
 from tridet.data.loading.jitter import MOST_JITTER, Jitter
+from tridet.data.loading.pixel_range import measure_pixel_range
 from tridet.data.loading.sampling import BatchPlan, TrainSchedule, evaluation_plans, few_padded, padded, resized
 from tridet.data.loading.transformed import Transforms, load_transformed
-from tridet.data.pixel_range import measure_pixel_range
 from tridet.data.pixels import PixelRange
 from tridet.data.split import Split
 
@@ -70,7 +70,6 @@ class TrainLoader:
         )
         self.steps_per_epoch = self._schedule.steps_per_epoch
         self.shapes = self._schedule.shapes  # every padded height and width that a batch can have
-        self.box_rows = self._schedule.box_rows  # every length that its box dimension can have
 
     def batches(self, start: int, stop: int) -> Iterator[LoadedBatch]:
         """The batches numbered from `start` to before `stop`. Epoch `e` begins at `e * steps_per_epoch`."""
@@ -106,7 +105,6 @@ class EvalLoader:
         _check_arguments(batch_size, min_size, max_size, rank, world_size, workers)
         check_images(split)
         self.split = split
-        self.batch_size = batch_size
         self.workers = workers
         self.pin_memory = pin_memory
         self.pixel_range = pixel_range or measure_pixel_range(split)
@@ -141,7 +139,8 @@ def _load(
         for plan in plans:
             pixels = torch.empty(plan.pixel_shape, dtype=torch.uint8, device="cpu", pin_memory=pin_memory)
             jobs = [pool.submit(fill_slot, split, plan, slot, pixels, pixel_range) for slot in range(len(pixels))]
-            under_way.append((assemble(split, plan, pixels, pin_memory), jobs))
+            rows = None if plan.box_rows is None else padded_targets(split, plan, plan.box_rows)
+            under_way.append((assemble(split, plan, pixels, rows, pin_memory), jobs))
             if workers == 0 or len(under_way) > _PREFETCH * max(1, workers // len(jobs)):
                 yield oldest()
         while under_way:

@@ -28,7 +28,7 @@ class BatchPlan(NamedTuple):
     box_rows: int | None  # None for a batch without targets
     blanks: int = 0  # black images that follow the real ones
     views: list[View] | None = None  # None where each image fills its frame as it is
-    seeds: list[int] | None = None  # for a user's transforms
+    seeds: Sequence[int] = ()  # for a user's transforms
 
     @property
     def pixel_shape(self) -> tuple[int, int, int, int]:
@@ -108,8 +108,8 @@ class TrainSchedule:
             group, indices = batches[position]
             random = self._random(epoch, 1 + position)
             # A scale group is drawn by its size, so that every scale is as likely as every other.
-            draw = random.integers(sum(len(tier) for tier in self._scale_groups))
-            tier = int(np.searchsorted(np.cumsum([len(tier) for tier in self._scale_groups]), draw, side="right"))
+            ends = np.cumsum([len(scales) for scales in self._scale_groups])
+            tier = int(np.searchsorted(ends, random.integers(int(ends[-1])), side="right"))
             short_sides = random.choice(self._scale_groups[tier], len(indices))
             sizes = [_pair(size) for size in resized(self._sizes[indices], short_sides, self._max_size)]
             flips = (random.random(len(indices)) < 0.5) & self._flip
@@ -144,15 +144,14 @@ def evaluation_plans(
     """Batches of images that pad to the same shape, so that no image's result depends on its neighbours."""
     shapes, groups = np.unique(padded_sizes, axis=0, return_inverse=True)
     groups = groups.reshape(-1)
-    mine = np.argsort(groups, kind="stable")[rank::world_size]
+    share = np.argsort(groups, kind="stable")[rank::world_size]
     plans = []
-    for run in np.split(mine, np.flatnonzero(np.diff(groups[mine])) + 1):
+    for run in np.split(share, np.flatnonzero(np.diff(groups[share])) + 1):
         for first in range(0, len(run), batch_size):
             indices = run[first : first + batch_size]
-            wanted = [_pair(size) for size in sizes[indices]]
-            plans.append(
-                BatchPlan(indices.tolist(), wanted, [False] * len(wanted), _pair(shapes[groups[run[0]]]), None)
-            )
+            flips = [False] * len(indices)
+            shape = _pair(shapes[groups[run[0]]])
+            plans.append(BatchPlan(indices.tolist(), list(map(_pair, sizes[indices])), flips, shape, box_rows=None))
     return plans
 
 
@@ -164,6 +163,11 @@ def _box_rows(most: int) -> list[int]:
     """At most three lengths for the box dimension, a factor of four apart. Most data sets need one."""
     lengths = [-(-max(most, 1) // (8 * factor)) * 8 for factor in (16, 4, 1)]
     return [length for length in lengths[:-1] if length >= 32] + lengths[-1:]
+
+
+class _Grouping(NamedTuple):
+    pixels: float  # after padding
+    cuts: list[int]  # between its groups
 
 
 def _aspect_groups(shapes: NDArray[np.int64], batch_size: int) -> list[NDArray[np.int64]]:
@@ -180,17 +184,15 @@ def _aspect_groups(shapes: NDArray[np.int64], batch_size: int) -> list[NDArray[n
             return np.inf
         return float(-(-images // batch_size) * largest[first:last].max(axis=0).prod())
 
-    # best[last]: the cheapest way to cover the images before cuts[last] with so many groups, and its cuts
-    best = [(pixels(0, last), [0, last]) if last else (np.inf, []) for last in range(len(cuts))]
+    def with_another_group(last: int) -> _Grouping:
+        options = (_Grouping(best[cut].pixels + pixels(cut, last), [*best[cut].cuts, cut]) for cut in range(1, last))
+        return min(options, default=_Grouping(np.inf, []))
+
+    # best[last] is the cheapest grouping of the images before cuts[last], with the number of groups so far.
+    best = [_Grouping(pixels(0, last) if last else np.inf, []) for last in range(len(cuts))]
     chosen = best[-1]
     for _ in range(MAX_ASPECT_GROUPS - 1):
-        best = [
-            min(
-                ((best[first][0] + pixels(first, last), [*best[first][1], last]) for first in range(1, last)),
-                default=(np.inf, []),
-            )
-            for last in range(len(cuts))
-        ]
-        if best[-1][0] < chosen[0] * (1 - _WORTHWHILE_SAVING):
+        best = [with_another_group(last) for last in range(len(cuts))]
+        if best[-1].pixels < chosen.pixels * (1 - _WORTHWHILE_SAVING):
             chosen = best[-1]
-    return [np.sort(group) for group in np.split(order, cuts[chosen[1][1:-1]])]
+    return [np.sort(group) for group in np.split(order, cuts[chosen.cuts])]

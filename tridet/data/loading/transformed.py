@@ -19,14 +19,14 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 from torchvision import tv_tensors
 from torchvision.ops import box_convert
 
-from tridet.core.structures import IGNORED, Batch, Targets
+from tridet.core.structures import IGNORED
 from tridet.data.errors import DataError
 from tridet.data.images import decode
-from tridet.data.loading.batches import Labelled, LoadedBatch, pad_rows, resize_into, targets_of_image
+from tridet.data.loading.batches import GroundTruth, LoadedBatch, assemble, pad_rows, resize_into, targets_of_image
 from tridet.data.loading.frames import as_pil
 from tridet.data.loading.sampling import BatchPlan
 from tridet.data.pixels import FULL_RANGE, PixelRange
@@ -48,9 +48,8 @@ def load_transformed(
     pixel_range: PixelRange,
 ) -> Iterator[LoadedBatch]:
     """The planned batches, each in its planned shape. Memory is pinned on the caller's thread."""
-    batches: Any = _Batches(split, transforms, pixel_range)
-    loader = DataLoader(
-        batches,
+    loader: DataLoader[LoadedBatch] = DataLoader(
+        _Batches(split, transforms, pixel_range),
         batch_size=None,
         sampler=plans,
         num_workers=workers,
@@ -77,32 +76,29 @@ def _exit_when_terminated_by(parent: int) -> None:
 
 
 @dataclass
-class _Batches:
+class _Batches(Dataset[LoadedBatch]):
     split: Split
     transforms: Transforms
     pixel_range: PixelRange
 
     def __getitem__(self, plan: BatchPlan) -> LoadedBatch:
-        assert plan.seeds is not None
         assert plan.box_rows is not None
         pixels = torch.empty(plan.pixel_shape, dtype=torch.uint8, device="cpu")
         sizes = []
         targets = []
         for slot, (index, planned, seed) in enumerate(zip(plan.indices, plan.sizes, plan.seeds)):
             image, (boxes, labels) = self._transformed(index, seed)
-            own = np.array([image.height, image.width])
-            height, width = np.round(own * min(min(planned) / own.min(), *(plan.shape / own))).clip(1).astype(int)
+            size = np.array([image.height, image.width])
+            scale = min(min(planned) / size.min(), *(plan.shape / size))
+            height, width = np.round(size * scale).clip(1).astype(int)
             resize_into(pixels.numpy()[slot], image, (height, width))
             sizes.append((height, width))
             limits = np.tile([width, height], 2)
-            targets.append(((boxes * limits / np.tile(own[::-1], 2)).clip(max=limits), labels))
+            targets.append(((boxes * limits / np.tile(size[::-1], 2)).clip(max=limits), labels))
         rows = max(plan.box_rows, *(len(labels) for _, labels in targets))
-        padded = Targets(*map(torch.from_numpy, pad_rows(targets, rows)))
-        batch = Batch(pixels.permute(0, 3, 1, 2), torch.from_numpy(np.array(sizes)), padded)
-        indices = np.array(plan.indices)
-        return LoadedBatch(batch, torch.from_numpy(indices), torch.from_numpy(self.split.sizes[indices]))
+        return assemble(self.split, plan._replace(sizes=sizes), pixels, pad_rows(targets, rows), pin_memory=False)
 
-    def _transformed(self, index: int, seed: int) -> tuple[Image.Image, Labelled]:
+    def _transformed(self, index: int, seed: int) -> tuple[Image.Image, GroundTruth]:
         size = tuple(self.split.sizes[index].tolist())
         image = tv_tensors.Image(decode(self.split.files[index], size, pixel_range=self.pixel_range))
         boxes, labels = map(torch.from_numpy, targets_of_image(self.split, index, size))
@@ -112,7 +108,7 @@ class _Batches:
         return _checked(result, len(self.split.classes))
 
 
-def _checked(result: Any, classes: int) -> tuple[Image.Image, Labelled]:
+def _checked(result: object, classes: int) -> tuple[Image.Image, GroundTruth]:
     match result:
         case [image, {"boxes": Tensor() as boxes, "labels": Tensor() as labels}]:
             pass
@@ -141,7 +137,7 @@ def _checked(result: Any, classes: int) -> tuple[Image.Image, Labelled]:
     return picture, (boxes.double().numpy(), labels.numpy())
 
 
-def _picture(image: Any) -> Image.Image:
+def _picture(image: object) -> Image.Image:
     if isinstance(image, Tensor) and image.is_floating_point():
         clamped = image.clamp(0, 1)
         if not ((image - clamped).abs() <= _OVERSHOOT).all():

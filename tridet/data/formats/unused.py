@@ -11,7 +11,7 @@ from tridet.data.discovery.names import IMAGE_FOLDERS, LABEL_FOLDERS, is_image, 
 from tridet.data.formats import coco, voc, yolo
 from tridet.data.images import UNDECODABLE_SUFFIXES
 from tridet.data.parsing import begins_like
-from tridet.data.records import Listing
+from tridet.data.records import Listing, records_of
 
 _LABELS = {
     ".json": coco.LOOKS_LIKE_LABELS + rb'|"(train|val|valid|test)"\s*:\s*\[',
@@ -26,16 +26,16 @@ _NAMED_FOLDERS = 10
 
 
 def unused_files(folder: Folder, listings: Iterable[Listing]) -> Iterator[str]:
-    records = [record for listing in listings for record in listing.records]
+    records = records_of(listings)
     used = folder.used | {record.file for record in records}
     unused = [path for path in [*folder.files, *_lists_nearby(folder)] if path not in used]
-    if missing := sorted({record.file for record in records if not record.found}):
+    if missing := sorted({record.file for record in records if not record.exists}):
         yield f"{len(missing)} images are missing, such as {missing[0]}"
     if folder.renamed:
         yield f"{len(folder.renamed)} images have another suffix than their labels say, such as {folder.renamed[0]}"
     if images := list(filter(is_image, unused)):
         yield f"{len(images)} images are not in the labels and are unused, such as {images[0]}"
-    if missing and images and not any(record.found for record in records):
+    if missing and images and not any(record.exists for record in records):
         yield "if those are the missing images, rename their folder to 'images', or link it there"
     yield from undecodable_photos(unused)
     groups = defaultdict(list)

@@ -21,7 +21,7 @@ def measure_pixel_range(split: Split, earlier: PixelRange = "bit_depth") -> Pixe
 
     The `earlier` range, such as that of a model to fine-tune, stays if there is no such image or if it still fits.
     """
-    with_objects = np.flatnonzero(split.object_counts())
+    with_objects = np.flatnonzero(split.object_counts()).tolist()
     files = [split.files[index] for index in with_objects] or list(split.files)
     files = [file for file in files if file.lower().endswith(_DEEP_SUFFIXES)]
     levels = []
