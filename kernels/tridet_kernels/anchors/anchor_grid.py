@@ -5,21 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-import triton
 import triton.language as tl
 
-from tridet_kernels.primitives.levels import count_blocks, floats, locate, pick
+from tridet_kernels.primitives.levels import ANCHORS, count_blocks, floats, locate_anchors, pick
 from tridet_kernels.runtime.launch import kernel
-
-ANCHORS = tl.constexpr(256)  # per program
-
-
-@triton.jit
-def own_anchors(block: tl.tensor, heights: tl.tuple, widths: tl.tuple, per_cell: tl.tensor) -> tl.tuple:
-    """A block's level, its anchors' cells and ranks there, that level's cell count, and their index over all levels."""
-    level, first, cells, before = locate(block, heights, widths, per_cell, ANCHORS)
-    in_level = first.to(tl.int32) + tl.arange(0, ANCHORS)
-    return level, in_level // per_cell, in_level % per_cell, cells, before * per_cell + in_level
 
 
 @kernel()
@@ -33,7 +22,7 @@ def anchor_grid_kernel(
     PER_CELL: tl.constexpr,
 ) -> None:
     """anchors[level, row, column, shape] = CORNERS[level, shape] + (x, y, x, y), at x = column * step, likewise y."""
-    level, cell, _, cells, index = own_anchors(tl.program_id(0), heights, widths, per_cell=1)  # a block of cells
+    level, cell, _, cells, index = locate_anchors(tl.program_id(0), heights, widths, per_cell=1)  # a block of cells
     width = pick(widths, level).to(tl.int32)
     x = (cell % width).to(tl.float32) * pick(steps_x, level)
     y = (cell // width).to(tl.float32) * pick(steps_y, level)

@@ -13,7 +13,6 @@ import torch
 import triton
 import triton.language as tl
 
-from tridet_kernels.anchors.anchor_grid import ANCHORS, own_anchors
 from tridet_kernels.boxes.box_coding import decode, decode_backward, encode, smooth_l1
 from tridet_kernels.boxes.box_math import as_rows, iou_loss, load_rows
 from tridet_kernels.dense.background import background_gradients, background_sums
@@ -21,7 +20,15 @@ from tridet_kernels.dense.class_loss import class_corrections, correct_class_gra
 from tridet_kernels.dense.focal_math import focal_arguments
 from tridet_kernels.dense.locations import as_head, is_channels_last
 from tridet_kernels.dense.targets import BACKGROUND, box_count, nan_if_unknown
-from tridet_kernels.primitives.levels import count_blocks, level_sizes, load_four, map_offset, pick
+from tridet_kernels.primitives.levels import (
+    ANCHORS,
+    count_blocks,
+    level_sizes,
+    load_four,
+    locate_anchors,
+    map_offset,
+    pick,
+)
 from tridet_kernels.primitives.sums import finish_losses, image_totals, new_partials, store_partials, sum_gradient
 from tridet_kernels.runtime.launch import Gradients, Results, kernel, warps
 
@@ -76,7 +83,7 @@ def retinanet_loss_kernel(
     """Sums over a block's positives, before the image's weight: focal loss, their number, and the box loss."""
     image = (tl.program_id(0) // blocks).to(tl.int64)
     block = tl.program_id(0) % blocks
-    level, cell, rank, cells, index = own_anchors(block, heights, widths, per_cell)
+    level, cell, rank, cells, index = locate_anchors(block, heights, widths, per_cell)
     row, label = _matched(matches + image * length + index, labels, cell < cells, image, rows)
     positive = label >= 0
 
@@ -126,7 +133,7 @@ def retinanet_loss_backward_kernel(
 ) -> None:
     """Each gradient is the image's weight * upstream / divisor * its loss's slope at a positive, and 0 elsewhere."""
     image = (tl.program_id(0) // blocks).to(tl.int64)
-    level, cell, rank, cells, index = own_anchors(tl.program_id(0) % blocks, heights, widths, per_cell)
+    level, cell, rank, cells, index = locate_anchors(tl.program_id(0) % blocks, heights, widths, per_cell)
     row, label = _matched(matches + image * length + index, labels, cell < cells, image, rows)
     positive = label >= 0
     class_scale = tl.load(image_weights + image) * sum_gradient(upstream, divisors, 0)

@@ -14,6 +14,8 @@ import triton.language as tl
 
 from tridet_kernels.runtime.launch import cdiv
 
+ANCHORS = tl.constexpr(256)  # in a block of `locate_anchors`
+
 
 def floats(values: Iterable[float]) -> tuple[float, ...]:
     return tuple(map(float, values))
@@ -55,6 +57,14 @@ def locate(block: tl.tensor, heights: tl.tuple, widths: tl.tuple, per_cell: tl.t
         blocks_seen += (size * per_cell + (BLOCK - 1)) // BLOCK
         cells_seen += size
     return level, first, cells, before
+
+
+@triton.jit
+def locate_anchors(block: tl.tensor, heights: tl.tuple, widths: tl.tuple, per_cell: tl.tensor) -> tl.tuple:
+    """A block's level, each anchor's cell and place in it, the level's cell count, and each anchor's flat index."""
+    level, first, cells, before = locate(block, heights, widths, per_cell, ANCHORS)
+    in_level = first.to(tl.int32) + tl.arange(0, ANCHORS)
+    return level, in_level // per_cell, in_level % per_cell, cells, before * per_cell + in_level
 
 
 @triton.jit
