@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 import tridet
 from tests.support import toy
+from tests.support.released import stand_in, write_released
 from tridet.data import make_shapes
 from tridet.models import CheckpointError
 from tridet.models.weights.checkpoint import Checkpoint
@@ -15,6 +16,9 @@ from tridet.training import train
 
 # What release 0.1.0 wrote, less the tensors' values. Never regenerate it.
 VERSION_1 = json.loads(Path(__file__).with_name("checkpoint_version_1.json").read_bytes())
+# Paused runs of releases 0.1.0 and 0.2.0, which each wrote with `stand_in` values. With them are the first detections
+# that the release made from the file, and the loss that it logged on resuming. Never regenerate it.
+RELEASED = json.loads(Path(__file__).with_name("released_checkpoints.json").read_bytes())
 
 
 @pytest.fixture
@@ -63,6 +67,31 @@ def test_a_run_of_format_version_1_still_resumes(name, tmp_path):
     assert Checkpoint.read(tmp_path).run["train"] == header["run"]["train"]
 
 
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_released_checkpoint_detects_and_resumes_as_in_its_release(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("tridet.training.run.folder.plot_curves", lambda log, path: None)
+    expected = RELEASED[name]
+    write_released(expected, tmp_path / "model.safetensors")
+    image = stand_in("image", [3 * 192 * 256]).view(3, 192, 256) * 5 + 0.5
+    [detections] = tridet.load(tmp_path).predict(tridet.Batch.from_lists([image])).to_list()
+    for key, values in expected["detections"].items():
+        torch.testing.assert_close(detections[key][:5], torch.tensor(values), rtol=1e-4, atol=1e-3)
+    lines = []
+    data = make_shapes(tmp_path / "shapes", train=8, val=0, size=(48, 64))
+    model = train(out=tmp_path, data=data, device="cpu", resume=True, callback=lines.append).model
+    assert (lines[-1]["step"], lines[-1]["loss"]) == (4, pytest.approx(expected["last_loss"], rel=1e-3))
+    assert (model.category_ids, len(model.trained_on)) == ((1, 2, 3), 7)
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's list of mapped files")
+def test_a_checkpoint_is_not_mapped_once_it_is_read(saved):
+    """Windows could not replace it."""
+    _, path = saved
+    checkpoint = Checkpoint.read(path, with_state=True)
+    assert checkpoint.weights
+    assert str(path) not in Path("/proc/self/maps").read_text()
+
+
 def test_a_run_of_format_version_1_does_not_resume_on_changed_labels(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_version_1(next(name for name in VERSION_1 if name.startswith("paused")), tmp_path / "model.safetensors")
@@ -88,7 +117,7 @@ def test_damage_is_named(saved):
         (content[:-9] + b"x" * 9, "checksum of its weights"),
         (b"PK", "not a safetensors"),
         (content.replace(b'max_size\\": 320', b'max_size\\": 120'), "checksum of its header"),
-        (content.replace(b'format_version\\": 2', b'format_version\\": 9'), "upgrade tridet"),
+        (content.replace(b'format_version\\": 3', b'format_version\\": 9'), "upgrade tridet"),
     ]:
         path.write_bytes(damaged)
         with pytest.raises(CheckpointError, match=message):

@@ -26,8 +26,8 @@ each_family = pytest.mark.parametrize("name", OPTIONS)
 def _graphs_on_any_device(device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     if device.type != "cuda":
-        monkeypatch.setattr(CudaGraphs, "__init__", lambda graphs, device, room=0: None)
-        monkeypatch.setattr(CudaGraphs, "run", lambda graphs, work, batch: work(batch))
+        monkeypatch.setattr(CudaGraphs, "__init__", lambda graphs, device, report=None: None)
+        monkeypatch.setattr(CudaGraphs, "run", lambda graphs, work, batch, room=0: work(batch))
 
 
 def detector(name, device):
@@ -123,11 +123,13 @@ def test_a_run_is_captured_by_default_and_learns_the_same_weights(name, options,
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("free", "options", "captured"),
-    [(1, {}, False), (1, {"capture": True}, True), (6, {}, True), (6, {"train_sizes": (48, 256)}, False)],
+    [(1, {}, False), (1, {"capture": True}, True), (6, {}, True), (6, {"train_sizes": (48, 256), "steps": 30}, True)],
 )
 def test_by_default_graphs_leave_room_for_the_largest_shape(free, options, captured, settings, replays, monkeypatch):
-    """`free` is in units of the memory that the process holds."""
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free * torch.cuda.memory_reserved(), None))
+    """`free` is in units of a step's peak memory."""
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free, None))
     train(**settings | {"max_size": 352} | options)
     assert bool(replays) == captured
 

@@ -1,11 +1,14 @@
 """What a run chooses when it is not told: from the data, and from the other settings."""
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import tridet
 from tests.support import toy
 from tests.support.datasets import coco_of, each, voc, write
 from tridet.core.fcos_config import FCOSConfig
+from tridet.data import TrainLoader
 from tridet.training import TrainConfig, configure, train
 from tridet.training.recipes import from_recipe
 from tridet.training.run.first_model import requested_config
@@ -98,8 +101,8 @@ def test_the_papers_recipe_takes_the_papers_model_and_splits(settings, tmp_path,
         "val_split": "train",
     }
     train(**settings | tuned, overwrite=True)
-    assert "2 training and 1 validation" in capsys.readouterr().err
-    assert tridet.models.weights.checkpoint.Checkpoint.read(settings["out"]).run["train"]["boxes"] == 2
+    assert "1 of the 1 validation images are not scored" in capsys.readouterr().err  # it was in trainval
+    assert tridet.load(settings["out"]).run["settings"]["train_split"] == ["val", "test"]
 
 
 def test_text_becomes_the_type_of_each_setting():
@@ -141,3 +144,18 @@ def test_a_bad_setting_is_refused_before_the_data_is_read(given, message, tmp_pa
     with pytest.raises(ValueError, match=message):
         tridet.train(data="absent", out=tmp_path / "runs" / "run", **given)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_scale_of_16_bit_images_is_measured_once_and_kept(settings, tmp_path, monkeypatch):
+    labels = coco_of([[[1, 1, 30, 30]]] * 2)
+    for image in labels["images"]:
+        image["file_name"] = f"{image['id']}.png"
+        pixels = np.linspace(0, 4000 + image["id"], 40 * 80).astype(np.uint16).reshape(40, 80)
+        Image.fromarray(pixels).save(tmp_path / image["file_name"])
+    loaders = []
+    batches = TrainLoader.batches
+    monkeypatch.setattr(TrainLoader, "batches", lambda loader, *span: loaders.append(loader) or batches(loader, *span))
+    result = train(**settings | {"data": write(tmp_path, {"labels.json": labels}), "steps": 1})
+    low, high = tridet.load(result.checkpoint).config.pixel_range
+    assert 0 <= low < 200 < 3800 < high < 4100
+    assert next(iter(batches(loaders[0], 0, 1))).batch.images.max() > 200

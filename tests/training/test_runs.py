@@ -278,3 +278,55 @@ def test_a_run_of_version_0_1_0_that_trained_on_copies_is_refused_with_the_way_o
     with pytest.raises(ValueError, match=r"other data: .* not 2 images with 4 boxes.* --init"):
         train(out=settings["out"], resume=True)
     assert train(**fine_tuning(settings, path) | {"data": str(data), "out": tmp_path / "on"}).step == 6
+
+
+@pytest.mark.parametrize("writer", ["another library", "tridet.save", "tridet.save, of another run"])
+def test_a_users_model_in_a_runs_folder_is_never_replaced(writer, settings, tmp_path):
+    path = train(**settings | {"steps": 1}).checkpoint
+    if writer == "another library":
+        save_file({"weight": torch.ones(1)}, path)
+    elif writer == "tridet.save":
+        tridet.save(toy.model(), path)
+    else:
+        tridet.save(train(**settings | {"steps": 2, "out": tmp_path / "other"}).model, path)
+    before = contents(path.parent)
+    with pytest.raises(FileExistsError, match="is not from a tridet run"):
+        train(**settings, overwrite=True)
+    assert contents(path.parent) == before
+
+
+@pytest.mark.parametrize("how", ["resume", "overwrite"])
+@pytest.mark.parametrize("name", ["curves.png", "confusion_matrix.png"])
+def test_a_picture_that_has_become_the_users_is_kept(name, how, settings, monkeypatch, capsys):
+    pytest.importorskip("pycocotools")
+    plots = {"confusion_matrix.png": lambda scores, path: path.write_text("drawn")}
+    monkeypatch.setattr("tridet.training.run.folder._SCORE_PLOTS", plots)
+    settings |= {"steps": 1, "eval_every": 1}
+    picture = train(**settings).checkpoint.with_name(name)
+    picture.write_text("mine")
+    train(**settings, **{how: True})
+    assert picture.read_text() == "mine"
+    assert capsys.readouterr().err.count(f"{name} is not as") == 1
+
+
+@pytest.mark.parametrize("name", [PENDING, "model.safetensors", "run.json", "log.jsonl", "curves.png"])
+def test_a_kill_while_the_pending_run_moves_loses_nothing(name, settings, monkeypatch):
+    out = train(**settings | {"steps": 1}).checkpoint.parent
+    before = contents(out)
+
+    def dying(move):
+        def moved(source, target):
+            if name == source.name and (name == PENDING or target == out / name):
+                raise SystemExit
+            return move(source, target)
+
+        return moved
+
+    with monkeypatch.context() as killed:
+        killed.setattr(Path, "replace", dying(Path.replace))
+        killed.setattr(Path, "rename", dying(Path.rename))
+        with pytest.raises(SystemExit):
+            train(**settings | {"steps": 3, "log_every": 1}, overwrite=True)
+    assert train(out=out, resume=True).step == 3
+    assert [line["step"] for line in log_of(out)] == [1, 2, 3]
+    assert {file.name for file in out.iterdir()} == before.keys()

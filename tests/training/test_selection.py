@@ -1,7 +1,9 @@
 """The model that a run keeps, when it stops early, and what its callback and its transforms see."""
 
 import dataclasses
+import functools
 import json
+import random
 import shutil
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import tridet
 from tests.support import toy
 from tridet.models.weights.checkpoint import Checkpoint
 from tridet.training import loop, train
+from tridet.training.run.pipelines import describe_pipeline
 
 EPOCH = 6
 APS = [0.1, 0.4, 0.3, 0.4, 0.2]
@@ -155,3 +158,62 @@ def test_a_run_with_transforms_resumes_with_the_same_ones_only(settings, tmp_pat
     assert not torch.equal(*(next(run.model.parameters()) for run in (whole, other)))
     with pytest.raises(ValueError, match="put scale_jitter in the pipeline"):
         train(**settings | {"scale_jitter": 0.2}, transforms=pipeline())
+
+
+@pytest.mark.parametrize("has_checkpoint", [True, False])
+def test_every_parameter_of_a_pipeline_counts_from_the_runs_start(has_checkpoint, settings):
+    def pipeline(p):
+        return v2.Compose([v2.RandomApply([v2.RandomInvert()], p)])
+
+    path = train(**settings | {"steps": 2, "stop_after": 1}, transforms=pipeline(0.1)).checkpoint
+    if not has_checkpoint:
+        path.unlink()
+    for other in (None, pipeline(0.9)):
+        with pytest.raises(ValueError, match="other transforms"):
+            train(out=settings["out"], resume=True, transforms=other)
+    assert train(out=settings["out"], resume=True, transforms=pipeline(0.1)).step == 2
+
+
+def test_pipelines_are_told_apart_by_parameters_and_not_by_state():
+    class Gamma:
+        def __init__(self, power):
+            self.power = power
+            self.calls = random.random()
+
+        def __call__(self, image, target):
+            return image**self.power, target
+
+    makers = [
+        Gamma,
+        lambda value: Gamma(value).__call__,
+        lambda value: functools.partial(pow, exp=value),
+        lambda value: v2.Lambda(lambda image: image * value),
+        lambda value: v2.RandomChoice([v2.Identity(), v2.RandomInvert()], [value, 1]),
+    ]
+    for make in makers:
+        assert describe_pipeline(make(0.5)) == describe_pipeline(make(0.5)) != describe_pipeline(make(0.6))
+
+
+def test_a_tie_is_no_gain(scripted, monkeypatch):
+    settings, weights = scripted
+    monkeypatch.setitem(globals(), "APS", [0.4] * 5)
+    result = train(**settings | {"patience": 2})
+    assert result.step == 3 * EPOCH
+    assert_kept(result, weights, 3)
+
+
+def test_patience_counts_epochs_however_long_the_run_is(scripted):
+    settings, _ = scripted
+    assert train(**settings | {"patience": 3, "eval_every": None, "steps": 1200}).step == 5 * EPOCH
+
+
+@pytest.mark.parametrize(("aps", "kept"), [([0.879, 0.831, 0.85], 1), ([0.5, 0.6, 0.4], 2)])
+def test_the_starting_model_is_kept_while_it_is_the_best(aps, kept, scripted, monkeypatch, capsys):
+    settings, weights = scripted
+    monkeypatch.setitem(globals(), "APS", aps)
+    train(**settings | {"steps": EPOCH})
+    settings |= {"init": settings["out"], "backbone": "imagenet", "steps": 2 * EPOCH}
+    train(**settings | {"stop_after": 1}, overwrite=True)
+    assert_kept(train(**settings, resume=True), weights, kept)
+    assert scores_in_log(settings) == aps
+    assert f"The starting model scores AP {aps[0]:.3f}" in capsys.readouterr().err

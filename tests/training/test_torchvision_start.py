@@ -13,11 +13,12 @@ from safetensors.torch import save_file
 from torchvision.models import detection, get_model, get_model_weights, resnet18
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
-from tests.support import stock
+from tests.support import stock, toy
 from tests.support.compare import assert_same_detections
 from tridet import Batch, models
 from tridet.models.weights.starting_points import TORCHVISION, read_starting_point
 from tridet.training import train
+from tridet.training.run.first_model import _describe_assumed
 from tridet.training.run.origin import Origin
 
 FCOS, RCNN = TORCHVISION
@@ -139,6 +140,7 @@ def test_a_file_is_read_as_the_name_is(published, tmp_path):
 def test_batch_norm_that_trained_keeps_its_eps_and_is_frozen(tmp_path):
     torch.save(get_model(RCNN, weights_backbone=None).state_dict(), tmp_path / "own.pth")
     config = read_starting_point(str(tmp_path / "own.pth")).config
+    assert "anchors of 32, 64, 128, 256, 512 px" in _describe_assumed(config, "own.pth")
     assert (config.norm_eps, config.frozen_norm) == (1e-5, True)
 
 
@@ -147,7 +149,9 @@ def test_other_classes_start_afresh_and_resuming_needs_no_source(run, tmp_path, 
     torch.save(weights, tmp_path / "own.pth")
     run |= {"init": str(tmp_path / "own.pth"), "steps": 2}
     train(**run | {"stop_after": 1})
-    assert "own.pth has no class names, so every class starts afresh" in capsys.readouterr().err
+    notes = capsys.readouterr().err
+    assert "own.pth has no class names, so every class starts afresh" in notes
+    assert "own.pth holds only weights, so these are assumed" in notes
     (tmp_path / "own.pth").unlink()
     result = train(**run, resume=True)
     kept = {key for key, value in result.model.state_dict().items() if key in weights and value.equal(weights[key])}
@@ -217,3 +221,10 @@ def test_options_that_do_not_suit_the_source(run):
     ]:
         with pytest.raises(ValueError, match=message):
             train(**run | {"init": RCNN} | options)
+
+
+@pytest.mark.parametrize("preset", ["task_aligned", "atss", "improved"])
+def test_tridets_own_state_dict_is_named(preset, tmp_path):
+    torch.save(toy.model(preset=preset).state_dict(), tmp_path / "own.pth")
+    with pytest.raises(ValueError, match=r"one of tridet's own FCOS models.*tridet.save"):
+        read_starting_point(str(tmp_path / "own.pth"))

@@ -60,6 +60,6 @@ def _check_replaceable(outputs: OutputFolder) -> None:
     outputs.check("shapes/**/*", "drawn/**/*")
     folder = RunFolder(outputs.path)
     folder.workplace(resume=False, overwrite=True)
-    trained_on = Path((folder.recorded_settings() or {}).get("data", ""))
+    trained_on = Path(str((folder.recorded_settings() or {}).get("data")))
     if folder.checkpoint.exists() and not (trained_on.name == "shapes" and (outputs.path / "shapes").exists()):
         raise FileExistsError(f"{folder.checkpoint} is not from a demo: choose another --out")

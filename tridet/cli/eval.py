@@ -6,11 +6,16 @@ import argparse
 import math
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tridet.cli.eval_outputs import EvalOutputs
 from tridet.cli.options import add_inference_arguments, check_min_score, given_fields, inference_options
 from tridet.cli.output import print_counts, print_json, print_line, print_scores, print_voc07
 from tridet.data import DataError, Dataset, Split, check_images, find_held_out, load_dataset
 from tridet.data.discovery.classes import match_classes
+from tridet.data.discovery.names import SPLIT_ALIASES
+from tridet.data.identity import is_among
 from tridet.evaluation import VOC07Scores, evaluate, evaluate_voc07, read_results, worst_images
 from tridet.inference import Evaluation, evaluate_model
 from tridet.inference.running import Adjustments
@@ -18,12 +23,19 @@ from tridet.models.weights.checkpoint import Checkpoint
 from tridet.runtime.devices import choose_device
 from tridet.runtime.distributed import joined
 from tridet.runtime.reporter import Reporter
-from tridet.runtime.settings import replaced
 from tridet.training import TrainConfig
+from tridet.training.run.ancestry import trained_images
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--data", required=True, metavar="PATH", help="the data set's folder or annotation file")
+    parser.add_argument(
+        "--data",
+        required=True,
+        action="extend",
+        nargs="+",
+        metavar="PATH",
+        help="a data set's folder or annotation file; several are joined",
+    )
     parser.add_argument("--split", metavar="NAME", help="default: what the run validated on, or val")
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--checkpoint", metavar="FILE", help="a model.safetensors, or its folder")
@@ -57,14 +69,20 @@ def run(arguments: argparse.Namespace) -> None:
     with joined(device) as ranks:
         reporter = Reporter(quiet=ranks.rank > 0)
         checkpoint = None if arguments.checkpoint is None else Checkpoint.read(arguments.checkpoint)
-        dataset = chosen = _as_the_run_chose(arguments, checkpoint, reporter)
+        dataset = _as_the_run_chose(arguments, checkpoint, reporter)
         if dataset is None or arguments.split is not None:
             dataset = load_dataset(arguments.data, skip_unreadable=arguments.skip_unreadable)
         reporter.say(*dataset.describe())
         reporter.notes(dataset.notes)
         split = _choose_split(dataset, arguments.split, checkpoint, reporter)
-        if chosen and arguments.split and (seen := set(split.files) & set(chosen.first.files)):
-            reporter.notes([f"{len(seen)} of these images are in the split that the run trained on"])
+        trained_count = 0
+        if checkpoint is not None:
+            trained = is_among(list(split.files), trained_images(checkpoint, dataset, reporter, split))
+            asks_for_train = SPLIT_ALIASES.get((arguments.split or "").rpartition("/")[2].lower()) in (
+                "train",
+                "trainval",
+            )
+            split, trained_count = _unseen(split, trained, asks_for_train, reporter)
         if arguments.voc07 and dataset.format != "voc":
             reporter.notes(["the labels are not VOC's XML, but --voc07 adds a pixel to each width and height as if so"])
         outputs = EvalOutputs(split, with_detections=checkpoint is not None, reporter=reporter)
@@ -83,14 +101,17 @@ def run(arguments: argparse.Namespace) -> None:
             with reporter.bar("detecting") as progress:
                 model = checkpoint.model().to(device)
                 evaluation = evaluate_model(model, split, ranks=ranks, progress=progress, **options)
+            reporter.notes(evaluation.notes)
         if ranks.rank > 0:
             return
     voc07 = evaluate_voc07(split, evaluation.results) if arguments.voc07 else None
     saved_threshold = checkpoint.threshold if checkpoint else None
     if arguments.json:
-        print_json(_as_json(split, evaluation, arguments.min_score, saved_threshold, voc07))
+        content = _as_json(split, evaluation, arguments.min_score, saved_threshold, voc07)
+        print_json(content if checkpoint is None else content | {"trained_images": trained_count})
     else:
-        print_line(f"{len(split)} {split.name} images of {dataset.path}")
+        remark = f", {trained_count} of which the model has trained on" if trained_count else ""
+        print_line(f"{len(split)} {split.name} images of {dataset.path}{remark}")
         print_line()
         print_scores(evaluation.scores, evaluation.proposal_recall, arguments.min_score)
         if saved_threshold is not None:
@@ -127,7 +148,7 @@ def _as_the_run_chose(
     arguments: argparse.Namespace, checkpoint: Checkpoint | None, reporter: Reporter
 ) -> Dataset | None:
     """The data with the splits that the checkpoint's run chose, if it chose any."""
-    choice = replaced(TrainConfig(), checkpoint.run["settings"]).split_choice() if checkpoint and checkpoint.run else {}
+    choice = TrainConfig.from_record(checkpoint.run["settings"]).split_choice() if checkpoint and checkpoint.run else {}
     if any(choice.values()):
         try:
             return load_dataset(arguments.data, skip_unreadable=arguments.skip_unreadable, **choice)
@@ -137,14 +158,33 @@ def _as_the_run_chose(
 
 
 def _choose_split(dataset: Dataset, name: str | None, checkpoint: Checkpoint | None, reporter: Reporter) -> Split:
-    held = (checkpoint.run or {}).get("held_out") if checkpoint else None
-    wants_held_out = name is None or (name in ("val", "held-out") and name not in dataset.splits)
-    if held and wants_held_out and not {"train", "val"} <= dataset.splits.keys():
-        if (split := find_held_out(dataset.first, held)) is not None:
-            reporter.notes([f"scoring {len(split)} of the {len(held)} images that the run held out"])
+    """By default, the images that the checkpoint's run validated on."""
+    held_out = checkpoint.run["held_out"] if checkpoint and checkpoint.run else None
+    if checkpoint and held_out and _means_held_out(dataset, name, checkpoint):
+        if (split := find_held_out(dataset.first, held_out)) is not None:
+            reporter.notes([f"scoring {len(split)} of the {len(held_out)} images that the run held out"])
             return split
         reporter.notes(["the images that the run held out are not in this data"])
-    split = dataset.split(name)
-    if name is None and checkpoint and checkpoint.run and split.fingerprint() == checkpoint.run["train"]["fingerprint"]:
-        reporter.notes(["these are the images that the model was trained on"])
-    return split
+    return dataset.split(name)
+
+
+def _means_held_out(dataset: Dataset, name: str | None, checkpoint: Checkpoint) -> bool:
+    if name is not None:
+        return name in ("val", "held-out") and name not in dataset.splits
+    if not {"train", "val"} <= dataset.splits.keys():
+        return True
+    val_files = list(dataset.splits["val"].files)
+    return checkpoint.trained_on is not None and bool(is_among(val_files, checkpoint.trained_on).all())
+
+
+def _unseen(split: Split, trained: NDArray[np.bool_], asks_for_train: bool, reporter: Reporter) -> tuple[Split, int]:
+    """The images to score, and how many of them the model has trained on: none, unless only such ones were meant."""
+    count = int(trained.sum())
+    if count == 0:
+        return split, 0
+    if asks_for_train or trained.all():
+        cause = f"{count} of these images are in the split that the run trained on, or that an ancestor did"
+        reporter.notes([f"{cause}: these are not scores on unseen images"])
+        return split, count
+    reporter.notes([f"{count} of the {len(split)} {split.name} images are not scored: the model has trained on them"])
+    return split.subset(np.flatnonzero(~trained)), 0

@@ -11,9 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tridet.data.discovery.names import SPLIT_ALIASES
-from tridet.data.errors import DataError, printable
+from tridet.data.errors import DataError, printable, quoted
 from tridet.data.held_out import HeldOut, draw, record_of, recorded_images
+from tridet.data.identity import ContentKeys, is_among
 from tridet.data.split import Id, Split
+
+_NAMES_SHOWN = 12
 
 
 class TrainVal(NamedTuple):
@@ -21,7 +24,7 @@ class TrainVal(NamedTuple):
 
     train: Split
     val: Split
-    held_out: HeldOut | None  # a record of `val` that JSON can hold, if it was taken from the training images
+    held_out: HeldOut | None  # a record, which JSON can hold, of what was taken out of the training split
     notes: tuple[str, ...] = ()
 
 
@@ -74,12 +77,24 @@ class Dataset:
             raise DataError(f"{self.path} has no split 'val'; choose from {', '.join(self.splits)}")
         return self.read_split(name)
 
-    def train_val(self, seed: int = 0, fraction: float = 0.1, held_out: HeldOut | None = None) -> TrainVal:
-        """The images to train on and to validate on.
+    def train_val(
+        self,
+        seed: int = 0,
+        fraction: float = 0.1,
+        held_out: HeldOut | None = None,
+        trained_on: ContentKeys | None = None,
+    ) -> TrainVal:
+        """The images to train on and to validate on. The test split is used for neither.
 
-        Without a validation split, `fraction` of the training images are held out, chosen by `seed`. Passing an
-        earlier result's `held_out` selects those images again, if they are here. The test split is used for neither.
+        Without a validation split, `fraction` of the training images are held out, chosen by `seed`.
+
+        Args:
+            held_out: An earlier result's record. Those images are held out again, if they are here.
+            trained_on: A model's `trained_on`. None of its images is validated on, and the earlier `held_out` ones are
+                topped up to `fraction` from the others.
         """
+        if not 0 < fraction < 1:
+            raise DataError(f"the fraction of images to hold out must be between 0 and 1, got {fraction}")
         if "train" not in self.splits and len(self.splits) > 1:
             raise DataError(
                 f"{self.path} has no training split, only {' and '.join(self.splits)}: choose one with --train-split"
@@ -87,21 +102,52 @@ class Dataset:
         train = self.first
         if not train.is_object().any():
             raise DataError(f"{self.path}: the {train.name} split has no box to learn from")
-        if {"train", "val"} <= self.splits.keys():
-            return TrainVal(train, self.splits["val"], None)
         notes: list[str] = []
-        chosen, copies = recorded_images(train, held_out) if held_out else ([], [])
+        val = self.splits.get("val") if "train" in self.splits else None
+        if val is not None and trained_on is not None:
+            val = _without_trained(val, trained_on, notes)
+        earlier, copies = recorded_images(train, held_out or ())
         counts = train.object_counts()
-        if held_out and 0 < counts[chosen].sum() <= counts[chosen + copies].sum() < counts.sum():
-            notes.append(f"holding out {len(chosen)} of the {len(held_out)} images that the earlier run held out")
+        if val is not None:
+            taken = draw(train, seed, 0, [], kept=earlier) if earlier and trained_on is not None else []
+            if taken:
+                notes.append(f"{len(taken)} training images are left out, since the earlier run held them out")
+        elif trained_on is None and 0 < counts[earlier].sum() <= counts[earlier + copies].sum() < counts.sum():
+            taken = earlier + copies
         else:
-            chosen, copies = draw(train, seed, fraction, notes), []
-            held_out = record_of(train.subset(chosen))
-            notes.append(f"there is no validation split, so {len(chosen)} images are held out (seed {seed})")
-        rest = np.setdiff1d(np.arange(len(train)), chosen + copies)
-        return TrainVal(
-            train.subset(rest, "train"), train.subset(chosen, "val"), held_out, tuple(map(printable, notes))
-        )
+            trained = [] if trained_on is None else np.flatnonzero(is_among(list(train.files), trained_on)).tolist()
+            taken = draw(train, seed, fraction, notes, () if trained_on is None else earlier, barred=trained)
+        withheld = train.subset(sorted(set(taken) - set(copies)), "val")
+        if val is None:
+            val = withheld
+            notes.append(_describe_held_out(len(val), len(set(taken) & set(earlier)), seed))
+        train = train.subset(np.setdiff1d(np.arange(len(train)), taken), "train")
+        notes += _untrained_classes(train)
+        return TrainVal(train, val, record_of(withheld) or None, tuple(map(printable, notes)))
 
     def _short(self, path: str) -> str:
         return os.path.relpath(path, self.path if self.path.is_dir() else self.path.parent)
+
+
+def _without_trained(val: Split, trained_on: ContentKeys, notes: list[str]) -> Split | None:
+    """None if that leaves nothing to find."""
+    trained = is_among(list(val.files), trained_on)
+    if not trained.any():
+        return val
+    notes.append(f"{trained.sum()} of the {len(val)} validation images are not scored: the model has trained on them")
+    unseen = val.subset(np.flatnonzero(~trained))
+    return unseen if unseen.is_object().any() else None
+
+
+def _describe_held_out(count: int, earlier: int, seed: int) -> str:
+    if not count:
+        return "no image can be held out: each has been trained on, or is the last one of a class"
+    origin = f"{earlier} of them as in the earlier run" if earlier else f"seed {seed}"
+    return f"there is no validation split, so {count} images are held out ({origin})"
+
+
+def _untrained_classes(train: Split) -> list[str]:
+    labels = set(train.labels[train.is_object()].tolist())
+    names = [quoted(name) for label, name in enumerate(train.classes) if label not in labels]
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return [f"no training image has a box of {', '.join(names[:_NAMES_SHOWN])}{more}"] if names else []

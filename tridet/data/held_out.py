@@ -5,7 +5,9 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
+
+import numpy as np
 
 from tridet.data.errors import DataError
 from tridet.data.identity import identities, signature, with_beginnings
@@ -15,21 +17,36 @@ from tridet.data.split import Id, Split, id_key
 HeldOut = Sequence[Sequence[str]]
 
 
-def draw(split: Split, seed: int, fraction: float, notes: list[str]) -> list[int]:
-    """Images with and without objects are drawn apart, so that both sides have something to find."""
-    if not 0 < fraction < 1:
-        raise DataError(f"the fraction of images to hold out must be between 0 and 1, got {fraction}")
+def draw(
+    split: Split, seed: int, fraction: float, notes: list[str], kept: Collection[int] = (), barred: Collection[int] = ()
+) -> list[int]:
+    """The images to hold out: the `kept` ones, and more up to `fraction`, but none that is `barred`.
+
+    Images with and without objects are drawn apart, so that both sides have something to find. The last training image
+    of a class is never drawn.
+    """
     photos = _photos(split, notes)
-    order = sorted(photos, key=lambda name: hashlib.sha256(f"{seed} {name!a}".encode()).digest())
+    kept, barred = set(kept), set(barred)
+    names = sorted(photos, key=lambda name: hashlib.sha256(f"{seed} {name!a}".encode()).digest())
+    order = sorted((photos[name] for name in names), key=kept.isdisjoint)
     counts = split.object_counts()
-    with_objects = [photos[name] for name in order if counts[photos[name]].any()]
-    without = [photos[name] for name in order if not counts[photos[name]].any()]
-    if len(with_objects) < 2:
+    with_objects = [photo for photo in order if counts[photo].any()]
+    without = [photo for photo in order if not counts[photo].any()]
+    if fraction and not barred and len(with_objects) < 2:
         raise DataError("there is no validation split, and holding one out needs two different images with boxes")
-    taken = min(max(1, round(fraction * len(with_objects))), len(with_objects) - 1)
-    return sorted(
-        index for photo in with_objects[:taken] + without[: round(fraction * len(without))] for index in photo
-    )
+    training_boxes = Counter(split.labels[split.is_object()].tolist())  # of each class
+    drawn: list[int] = []
+    for group, least in ((with_objects, 1 if fraction else 0), (without, 0)):
+        wanted = max(least, round(fraction * len(group)))
+        for photo in group:
+            if wanted <= 0 and kept.isdisjoint(photo):
+                break
+            boxes = Counter(np.concatenate([split.objects(index)[1] for index in photo]).tolist())
+            if barred.isdisjoint(photo) and all(count < training_boxes[label] for label, count in boxes.items()):
+                training_boxes.subtract(boxes)
+                drawn += photo
+                wanted -= 1
+    return sorted(drawn)
 
 
 def _photos(split: Split, notes: list[str]) -> dict[Id, list[int]]:
@@ -61,6 +78,8 @@ def record_of(split: Split) -> HeldOut:
 
 def recorded_images(split: Split, record: HeldOut) -> tuple[list[int], list[int]]:
     """The images of `split` that are in the record, and any further copies of them."""
+    if not record:
+        return [], []
     if not all(len(entry) > 2 for entry in record):
         return _by_names(split, record), []
     wanted = Counter(tuple(entry[2:]) for entry in record)

@@ -9,10 +9,17 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import NDArray
 
 _SAMPLE_BYTES = 4096
+_READERS = 8  # threads; reading and hashing both release the GIL
+_UNREADABLE = 0  # the key of a file that cannot be read
 
 Signature = tuple[str, ...]  # the results of the probes, or of the first few
+ContentKeys = NDArray[np.int64]  # of each file, 64 bits of the SHA-256 of all its bytes
 
 
 def _size(path: str) -> str:
@@ -44,6 +51,31 @@ def signature(path: str, known: set[Signature] | None = None) -> Signature | Non
         if known is not None and found not in known:
             return None
     return found
+
+
+def content_keys(files: Iterable[str]) -> ContentKeys:
+    """Eight bytes that stand for each file, by which a checkpoint remembers its training images."""
+
+    def key(path: str) -> int:
+        try:
+            return int.from_bytes(bytes.fromhex(_digest(path)[:16]), "big", signed=True)
+        except (OSError, ValueError):
+            return _UNREADABLE
+
+    with ThreadPoolExecutor(_READERS) as readers:
+        return np.fromiter(readers.map(key, files), np.int64)
+
+
+def of_same_size(files: Iterable[str], others: Iterable[str]) -> list[str]:
+    """The `files` that could be copies of the `others`."""
+    sizes = set(map(_size, filter(os.path.isfile, others)))
+    return [file for file in files if os.path.isfile(file) and _size(file) in sizes]
+
+
+def is_among(files: Sequence[str], keys: ContentKeys) -> NDArray[np.bool_]:
+    """For each file, whether its content is that of one of the `keys`."""
+    keys = keys[keys != _UNREADABLE]
+    return np.isin(content_keys(files), keys) if len(keys) else np.zeros(len(files), bool)
 
 
 def with_beginnings(signatures: Iterable[Signature]) -> set[Signature]:

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tridet import fusion, ops
 from tridet.core.structures import Batch, Detections, Targets, as_targets
+from tridet.data.identity import ContentKeys
+from tridet.data.split import Id
 from tridet.models.config import ModelConfig
 from tridet.models.pyramid import make_backbone
 from tridet.ops.detections.candidates import Candidates
 from tridet.ops.detections.nms import keep_detections
+
+RunRecord = dict[str, Any]  # JSON: the settings, data and progress of a training run
 
 
 class Detector(nn.Module):
@@ -28,6 +33,9 @@ class Detector(nn.Module):
         self.config = config
         self.class_names: tuple[str, ...] | None = None
         self.threshold: float | None = None  # a suggested minimum score, which drawing uses and detecting does not
+        self.category_ids: tuple[Id, ...] | None = None  # the training data's id of each class
+        self.trained_on: ContentKeys | None = None  # the images that it and its ancestors trained on, if recorded
+        self.run: RunRecord | None = None  # of the run that made it
         self._smallest_side = config.body.smallest_side
         self.backbone = make_backbone(config)
         fusion.fuse(self.backbone)
@@ -47,7 +55,16 @@ class Detector(nn.Module):
         images = ops.normalize_images(
             batch.images, batch.image_sizes, config.image_mean, config.image_std, size, fusion.compute_dtype(weight)
         )
-        maps = self.backbone(images)
+        try:
+            maps = self.backbone(images)
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise ValueError(
+                f"batch norm in {config.backbone} pools a pass of one image to one value, and cannot train on that: "
+                "give each pass two images or more (--batch-size over --accumulate and the number of processes), "
+                "or use pretrained weights with frozen_norm=true"
+            ) from error
         levels = [maps] if isinstance(maps, Tensor) else list(maps.values())
         return levels[: len(config.strides)], (images.shape[2], images.shape[3])
 

@@ -43,7 +43,8 @@ def device_of(model: nn.Module) -> torch.device:
 
 def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     if precision == "auto" and device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+        with torch.cuda.device(device):
+            return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     if precision != "auto" and precision not in _DTYPES:
         raise ValueError(f"precision must be auto, fp32, bf16 or fp16, got {precision!r}")
     return _DTYPES.get(precision, torch.float32)

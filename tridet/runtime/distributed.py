@@ -73,7 +73,8 @@ def joined(device: torch.device) -> Iterator[Ranks]:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
         if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ and not dist.is_initialized():
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
+            has_nccl = device.type == "cuda" and dist.is_nccl_available()  # Windows has none
+            dist.init_process_group("nccl" if has_nccl else "gloo", timeout=_TIMEOUT)
             stack.callback(dist.destroy_process_group)
         several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         yield Ranks(dist.group.WORLD if several else None)

@@ -5,14 +5,18 @@ from __future__ import annotations
 import contextlib
 import gc
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from tridet.runtime.nested import map_tensors, tensors_in
+from tridet.runtime.torch_internals import recompile_limit
+
 Inputs = TypeVar("Inputs")  # tensors, in any nesting of tuples, lists and dicts
 Result = TypeVar("Result")
+Shape = tuple[tuple[torch.Size, torch.dtype], ...]  # of each tensor of a batch
 EAGER_CALLS = 2  # per shape: kernels compile and tune, and caches fill, none of which a graph can record
 _COMPILED_SHAPES = 256  # PyTorch gives up after 8, and a loader's batches can have more shapes than that
 
@@ -23,7 +27,7 @@ class Compiled(nn.Module):
         self.function = torch.compile(function, fullgraph=True, dynamic=False)
 
     def forward(self, *arguments: Any) -> Any:
-        with torch._dynamo.config.patch(recompile_limit=_COMPILED_SHAPES):
+        with recompile_limit(_COMPILED_SHAPES):
             return self.function(*arguments)
 
 
@@ -34,45 +38,66 @@ class CudaGraphs(Generic[Inputs, Result]):
     until the collector next runs. They share one memory pool, which is safe as each result is copied out at once.
 
     Args:
-        room: Capture a shape only while the GPU's free memory is this many times the most that an eager call has left
-            this process holding. A graph keeps its memory for good, and eager calls still need their own.
+        report: Called with a line that says, for each shape, whether it is captured or stays eager.
     """
 
-    def __init__(self, device: torch.device, room: float = 0.0) -> None:
+    def __init__(self, device: torch.device, report: Callable[[str], object] | None = None) -> None:
         if device.type != "cuda":
             raise ValueError(f"capture needs a CUDA GPU, and the model is on {device}")
         self.device = device
-        self.room = room
-        self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Inputs, Result]] = {}
-        self._calls = Counter[Hashable]()
-        self._most_held = 0
+        self.graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Inputs, Result]] = {}
+        self._report = report or (lambda line: None)
+        self._calls = Counter[Shape]()
+        self._peaks: dict[Shape, int] = {}  # the bytes that each shape's last eager call needed
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
 
-    def run(self, work: Callable[[Inputs], Result], batch: Inputs) -> Result:
-        shape = tuple((tensor.shape, tensor.dtype) for tensor in _tensors(batch))
+    def run(self, work: Callable[[Inputs], Result], batch: Inputs, room: float = 0.0) -> Result:
+        """Capture only if the GPU has `room` times the work's peak memory for the graphs and for eager calls."""
+        shape = tuple((tensor.shape, tensor.dtype) for tensor in tensors_in(batch))
         self._calls[shape] += 1
         with torch.cuda.device(self.device):
-            if shape not in self.graphs and self._calls[shape] > EAGER_CALLS and self._has_room():
+            if self._calls[shape] > EAGER_CALLS and shape not in self.graphs and self._decide(shape, room):
                 self.graphs[shape] = self._capture(work, batch)
-            if shape not in self.graphs:
-                result = self._run_eagerly(
-                    work, map_tensors(lambda tensor: tensor.to(self.device, non_blocking=True), batch)
-                )
-                self._most_held = max(self._most_held, torch.cuda.memory_reserved())
-            else:
+            if shape in self.graphs:
                 graph, inputs, result = self.graphs[shape]
-                for slot, tensor in zip(_tensors(inputs), _tensors(batch)):
+                for slot, tensor in zip(tensors_in(inputs), tensors_in(batch)):
                     slot.copy_(tensor, non_blocking=True)
                 graph.replay()
+            else:
+                # The first call's peak would include the trials of cuDNN and of the kernels' tuning.
+                measuring = room and self._calls[shape] == EAGER_CALLS
+                with self._measuring_peak(shape) if measuring else contextlib.nullcontext():
+                    result = self._run_eagerly(work, batch)
             return map_tensors(Tensor.clone, result)
 
-    def _has_room(self) -> bool:
-        free, _ = torch.cuda.mem_get_info()
-        return free >= self.room * self._most_held
+    @contextlib.contextmanager
+    def _measuring_peak(self, shape: Shape) -> Iterator[None]:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        yield
+        self._peaks[shape] = torch.cuda.max_memory_allocated() - before
+
+    def _decide(self, shape: Shape, room: float) -> bool:
+        """Whether to capture this shape. One that has no room at its first chance stays eager."""
+        name = "x".join(map(str, shape[0][0]))
+        if room:
+            if self._calls[shape] > EAGER_CALLS + 1:
+                return False
+            torch.cuda.empty_cache()  # what evaluation and eager calls left cached is free too
+            pool = max((self._peaks.get(captured, 0) for captured in self.graphs), default=0)  # which graphs share
+            available = torch.cuda.mem_get_info()[0] + pool
+            needed = room * self._peaks.get(shape, 0)
+            if available < needed:
+                amounts = f"{needed / 2**30:.1f} GiB, and {available / 2**30:.1f} are free"
+                self._report(f"Batches of {name} stay eager: a CUDA graph would need room for {amounts}")
+                return False
+        self._report(f"Batches of {name} are replayed as a CUDA graph")
+        return True
 
     def _run_eagerly(self, work: Callable[[Inputs], Result], batch: Inputs) -> Result:
         """Run on the stream that will be captured: autograd and the libraries keep state per stream."""
+        batch = map_tensors(lambda tensor: tensor.to(self.device, non_blocking=True), batch)
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             result = work(batch)
@@ -98,21 +123,3 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def map_tensors(function: Callable[[Tensor], object], nest: Any) -> Any:
-    """A copy of nested tuples, lists and dicts, with `function` applied to each tensor."""
-    if isinstance(nest, Tensor):
-        return function(nest)
-    if isinstance(nest, dict):
-        return {key: map_tensors(function, value) for key, value in nest.items()}
-    if isinstance(nest, tuple | list):
-        values = [map_tensors(function, value) for value in nest]
-        return type(nest)(*values) if hasattr(nest, "_fields") else type(nest)(values)
-    return nest
-
-
-def _tensors(nest: object) -> list[Tensor]:
-    tensors: list[Tensor] = []
-    map_tensors(tensors.append, nest)
-    return tensors

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -14,13 +15,15 @@ from tridet.data.loading.jitter import MOST_JITTER
 from tridet.models.config import FAMILIES
 from tridet.models.presets import PRESETS
 from tridet.runtime.devices import Precision
-from tridet.runtime.settings import checked
+from tridet.runtime.settings import checked, replaced
 
 DEFAULT_EPOCHS = 12  # with no length given, this or `DEFAULT_STEPS`, whichever is longer
 DEFAULT_STEPS = 1200
 # AdamW moves each weight by about the rate, whatever its gradient. With batch norm frozen nothing undoes the growth
 # that this causes, and at the full rate a pretrained backbone's last map is fifty times as large within 300 steps.
 SLOW_BACKBONE = 0.1
+# How runs behaved before these settings were recorded
+_AS_IN_0_1 = {"scale_jitter": 0.0, "color_jitter": 0.0, "backbone_lr_factor": 1.0, "keep": "last"}
 
 
 def _setting(default: Any, help: str, *, free: bool = False, **limits: float) -> Any:
@@ -33,7 +36,7 @@ class TrainConfig:
     """The defaults are the `small` recipe."""
 
     # What to train
-    data: str | None = _setting(None, "the data set's folder or annotation file", free=True)
+    data: tuple[str, ...] = _setting((), "a data set's folder or annotation file; several are joined", free=True)
     model: str = _setting(models.DEFAULT_MODEL, "the detector")
     out: str | None = _setting(None, "the run's folder (default: runs/MODEL)", free=True)
     recipe: Literal["small", "paper", "alternating", "paper_alternating"] = _setting(
@@ -91,10 +94,13 @@ class TrainConfig:
     capture: bool | None = _setting(None, "replay steps as CUDA graphs (default: where that is safe)", free=True)
     log_every: int = _setting(10, "steps between lines of the log", ge=1, free=True)
     checkpoint_every: int = _setting(500, "steps between checkpoints; each evaluation also writes one", ge=1, free=True)
-    eval_every: int | None = _setting(None, "epochs between evaluations; 0 for none (default: auto)", ge=0, free=True)
+    eval_every: int | None = _setting(
+        None, "epochs between evaluations, or 0 (default: 20 in a run, or with --patience every epoch)", ge=0, free=True
+    )
     stop_after: int | None = _setting(None, "pause once the run has made this many steps", ge=1, free=True)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "data", _as_paths(self.data))
         if self.epochs is not None and self.steps is not None:
             raise ValueError("give epochs or steps, not both")
         if self.patience is not None and self.eval_every == 0:
@@ -103,6 +109,11 @@ class TrainConfig:
             raise ValueError(f"model must be one of {', '.join(models.NAMES)}, got {self.model!r}")
         if self.alternating and models.configure(self.model, 1).family != "faster_rcnn":
             raise ValueError(f"the {self.recipe} recipe is for Faster R-CNN, and the model is {self.model}")
+
+    @classmethod
+    def from_record(cls, settings: Mapping[str, Any]) -> TrainConfig:
+        """Undo the `to_dict` of any version."""
+        return replaced(cls(), {**_AS_IN_0_1, **settings})
 
     @property
     def alternating(self) -> bool:
@@ -124,6 +135,8 @@ class TrainConfig:
     def to_dict(self) -> dict[str, Any]:
         """All but the settings that belong to one start of the run: its folder, device and pause."""
         settings = dataclasses.asdict(self)
+        if len(self.data) == 1:
+            settings["data"] = self.data[0]
         return {name: value for name, value in settings.items() if name not in ("out", "device", "stop_after")}
 
     def differences(self, other: TrainConfig) -> list[str]:
@@ -133,8 +146,16 @@ class TrainConfig:
         return [name for name in names if own[name] != others[name]]
 
 
+def _as_paths(paths: object) -> tuple[object, ...]:
+    """None, one path or several, as a tuple."""
+    several = paths if isinstance(paths, list | tuple) else () if paths is None else (paths,)
+    return tuple(os.fspath(path) if isinstance(path, os.PathLike) else path for path in several)
+
+
 def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Some of `TrainConfig`'s fields, model options included, converted to their types and checked."""
+    if "data" in settings:
+        settings = {**settings, "data": _as_paths(settings["data"])}
     settings = checked(settings, TrainConfig)
     if "model_options" in settings:
         settings["model_options"] = checked(settings["model_options"], *FAMILIES)

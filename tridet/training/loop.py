@@ -6,7 +6,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from tridet.models import Detector
 from tridet.models.backbones.catalog import BACKBONES
 from tridet.models.weights.checkpoint import Checkpoint
 from tridet.runtime.backend import uses_triton
-from tridet.runtime.devices import device_of
+from tridet.runtime.devices import compute_dtype, device_of
 from tridet.runtime.distributed import Ranks
 from tridet.runtime.reporter import Reporter
 from tridet.training.config import TrainConfig
@@ -68,7 +68,8 @@ class Loop:
         self.stage_steps = self.steps // len(self.staged.stages)
         self._labels = self.val.fingerprint()
         self.selection = Selection.resumed(self.config.keep == "best", self._labels, self.saved)
-        eval_epochs = self.config.eval_every or math.ceil(self.stage_steps / per_epoch / _EVALUATIONS)
+        usual_epochs = 1 if self.config.patience else math.ceil(self.stage_steps / per_epoch / _EVALUATIONS)
+        eval_epochs = self.config.eval_every or usual_epochs
         self._eval_steps = per_epoch * eval_epochs
         self._saved_step = self.step
         self._loss = math.nan
@@ -80,15 +81,25 @@ class Loop:
         stop = min(self.steps, self.config.stop_after or self.steps)
         if self.saved is not None and not self.ended:
             self._resume(self.saved.state)
+        elif self.step == 0 and self.config.init and self.config.eval_every != 0 and self.val.is_object().any():
+            self._score_start()
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []), self._interruption.deferred():
             while self.step < stop and not self.ended:
                 self._run_stage(stop)
         self._conclude()
 
+    def _score_start(self) -> None:
+        """The model to fine-tune competes with its successors."""
+        evaluation = evaluate_model(self.model, self.val, recall=False, **self._evaluation_options())
+        self._append(evaluation.scores.figures)
+        self.reporter.say(f"The starting model scores AP {evaluation.scores.ap:.3f}")
+        if self.selection.keeps_best:
+            self.selection.consider(self.model, evaluation.scores, 0)
+
     def _resume(self, state: dict[str, Tensor]) -> None:
         """Go from the kept weights to the latest, and make any evaluation that the earlier process did not finish."""
         if self.selection.labels != self._labels:
-            if self.selection.step:
+            if self.selection.has_scores:
                 self.reporter.notes(["the validation split has changed, so the kept model is scored again"])
                 scores = evaluate_model(self.model, self.val, recall=False, **self._evaluation_options()).scores
                 self.selection.rescore(scores)
@@ -102,12 +113,17 @@ class Loop:
         if self.selection.weights is not None:
             self.model.load_state_dict(self.selection.weights)
         self.model.threshold = self.selection.threshold
+        if self.step > 0:
+            self.ranks.on_first(lambda: replace(Checkpoint.read(self.folder.checkpoint), weights={})).describe(
+                self.model
+            )
         if self.selection.keeps_earlier(self.step):
             self.reporter.say(f"The best model is kept: that of {self._time(self.selection.step)}")
-        if self.ended:
+        if self.ended and len(self.val):
             has_rpn = self.model.config.family == "faster_rcnn"
             if self.evaluation is None or (has_rpn and self.evaluation.proposal_recall is None):
                 self.evaluation = evaluate_model(self.model, self.val, **self._evaluation_options())
+            self.reporter.notes(self.evaluation.notes)
         self.ranks.on_first(
             lambda: self.folder.draw(self.evaluation.scores if self.evaluation and self.ended else None)
         )
@@ -170,7 +186,6 @@ class Loop:
         config = self.config
         self.staged.enter(self.staged.stages[number], from_start=saved is None)
         self.average = WeightAverage(self.model, config.average) if config.average else None
-        areas = list(map(math.prod, self.loader.shapes))
         self.update = TrainStep(
             self.staged,
             make_optimizer(self.model, config),
@@ -181,7 +196,9 @@ class Loop:
             compile=config.compile,
             capture=self._can_capture() if config.capture is None else config.capture,
             # Whichever shape has run, the largest must fit twice: in a graph, and eagerly.
-            capture_room=2 * max(areas) / min(areas) if config.capture is None else 0,
+            capture_room=2 if config.capture is None else 0,
+            largest_area=max(map(math.prod, self.loader.shapes)),
+            report=self.reporter.say,
         )
         if saved is not None:
             _restore(self._state(), saved.state)
@@ -252,6 +269,7 @@ class Loop:
             run,
             state={} if self.ended else state,
             threshold=self.selection.threshold,
+            trained_on=self.model.trained_on,
         )
         self.ranks.on_first(lambda: checkpoint.write(self.folder.checkpoint))
         self._saved_step = self.step
@@ -260,12 +278,17 @@ class Loop:
         self._append({"diverged": cause})
         self.ranks.on_first(self.folder.draw)
         kept = f"{self.folder.checkpoint} keeps step {self._saved_step}" if self._saved_step else "nothing was saved"
-        advice = "--precision bf16 or fp32" if self.update.dtype == torch.float16 else "more --warmup-steps"
+        advice = "more --warmup-steps"
+        if self.update.dtype == torch.float16:
+            lacks_bf16 = compute_dtype("auto", self.device) == torch.float16
+            advice = "--precision fp32" if lacks_bf16 else "--precision bf16 or fp32"
         raise Diverged(f"training diverged by step {self.step}: {cause}; {kept}. Try a lower --lr, or {advice}")
 
     def _evaluation_due(self) -> bool:
+        if not len(self.val):
+            return False
         if self.config.eval_every == 0:  # if it was not always, the last model must get its chance against the kept one
-            return self.step == self.steps and self.selection.step > 0
+            return self.step == self.steps and self.selection.has_scores
         number, done = divmod(self.step - 1, self.stage_steps)
         due = done + 1 == self.stage_steps or (done + 1) % self._eval_steps == 0
         return due and not self.staged.stages[number].separate

@@ -22,19 +22,17 @@ from tridet.runtime.backend import uses_triton
 from tridet.runtime.devices import choose_device, default_workers
 from tridet.runtime.distributed import Ranks, joined
 from tridet.runtime.reporter import Reporter
-from tridet.runtime.settings import replaced
 from tridet.training.config import TrainConfig, checked_settings
 from tridet.training.loop import Callback, Loop
 from tridet.training.recipes import changed, from_recipe
 from tridet.training.run.first_model import first_model, requested_config
 from tridet.training.run.folder import RunFolder
 from tridet.training.run.origin import Origin
+from tridet.training.run.pipelines import describe_pipeline, plain_repr
 from tridet.training.run.run_data import check_same_data, inherited_splits, read_data
 
 _FEW_STEPS = 100
 _AUGMENTATIONS = ("flip", "scale_jitter", "color_jitter")
-# How runs behaved before these settings were recorded
-_AS_IN_0_1 = {"scale_jitter": 0.0, "color_jitter": 0.0, "backbone_lr_factor": 1.0, "keep": "last"}
 
 
 @dataclass(frozen=True)
@@ -102,6 +100,9 @@ def train_unchecked(
         saved = ranks.on_first(folder.saved)
         recorded = saved.run["settings"] if saved and saved.run else ranks.on_first(folder.recorded_settings)
         if resume and recorded:
+            recorded = dict(recorded)
+            pipeline = recorded.pop("transforms", None)
+            _check_same_transforms(saved.run.get("transforms") if saved and saved.run else pipeline, transforms, out)
             config = _resumed(recorded, settings, out)
             origin = Origin(config.init)  # which a run without a checkpoint starts from again
         else:
@@ -115,7 +116,8 @@ def train_unchecked(
         del origin, saved  # both hold weights, and the loop lets go of its own once it has restored its state
         if folder.path != out.path:
             reporter.notes([f"{out.checkpoint} stays until this run ends; until then its files are in {folder.path}"])
-        ranks.on_first(lambda: folder.begin(config, loop.step, loop.scored))
+        folder.reporter = out.reporter = reporter
+        ranks.on_first(lambda: folder.begin(config, loop.data["transforms"], loop.step, loop.scored))
         loop.run()
         steps = loop.step if loop.ended else loop.steps
         if loop.step == steps:
@@ -125,7 +127,7 @@ def train_unchecked(
 
 
 def _resumed(recorded: Mapping[str, Any], settings: Mapping[str, Any], out: RunFolder) -> TrainConfig:
-    before = replaced(TrainConfig(), {**_AS_IN_0_1, **recorded})
+    before = TrainConfig.from_record(recorded)
     config = changed(before, settings)
     if names := before.differences(config):
         causes = "; ".join(f"{name} was {getattr(before, name)} and is now {getattr(config, name)}" for name in names)
@@ -136,9 +138,17 @@ def _resumed(recorded: Mapping[str, Any], settings: Mapping[str, Any], out: RunF
     return config
 
 
+def _check_same_transforms(recorded: str | None, transforms: Transforms | None, out: RunFolder) -> None:
+    if recorded not in ((None,) if transforms is None else (describe_pipeline(transforms), plain_repr(transforms))):
+        raise ValueError(
+            f"cannot resume {out.path} with other transforms: give tridet.train the same ones again, "
+            f"which were {recorded}"
+        )
+
+
 def _runnable(config: TrainConfig, ranks: Ranks, device: torch.device) -> TrainConfig:
     """Refuse, before any file is changed, what would fail later."""
-    if config.data is None:
+    if not config.data:
         raise ValueError("give --data: the data set's folder or annotation file")
     if config.batch_size % (ranks.size * config.accumulate):
         raise ValueError(
@@ -147,7 +157,7 @@ def _runnable(config: TrainConfig, ranks: Ranks, device: torch.device) -> TrainC
         )
     if config.capture and (device.type != "cuda" or ranks.size > 1):
         raise ValueError(f"capture needs one process on a CUDA GPU, not {ranks.size} on {device.type}")
-    return replace(config, data=os.path.abspath(os.path.expanduser(config.data)))
+    return replace(config, data=tuple(os.path.abspath(os.path.expanduser(path)) for path in config.data))
 
 
 def _prepare(
@@ -164,18 +174,22 @@ def _prepare(
     if saved is None:
         source = ranks.on_first(lambda: origin.source)
         requested_config(config, source)  # raises now, not after the data is read
-    dataset, splits, record = read_data(config, source, transforms, reporter)
+    data = read_data(config, source, saved is not None, reporter)
+    dataset, splits, record, trained_on = data
+    record["transforms"] = None if transforms is None else describe_pipeline(transforms)
     if len(set(ranks.gather((record["train"]["fingerprint"], splits.val.fingerprint())))) > 1:
-        raise ValueError(f"{config.data} does not hold the same images and labels on every machine")
+        raise ValueError(f"{dataset.path} does not hold the same images and labels on every machine")
     if saved is not None:
-        check_same_data(saved.run or {}, record, dataset, folder.path)
+        check_same_data(saved.run or {}, data, folder.path)
 
     model = saved.model() if saved else first_model(config, source, dataset, splits.train, reporter)
+    model.trained_on = trained_on
     loader = TrainLoader(
         splits.train,
         batch_size=config.batch_size // ranks.size,
         min_size=config.train_sizes or model.config.min_size,
         max_size=model.config.max_size,
+        pixel_range=model.config.pixel_range,
         flip=config.flip,
         scale_jitter=config.scale_jitter,
         color_jitter=config.color_jitter,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
@@ -15,7 +17,8 @@ from torch.optim import Optimizer
 
 from tridet.core.structures import Batch
 from tridet.runtime.devices import Precision, autocast, compute_dtype, device_of
-from tridet.runtime.graphs import Compiled, CudaGraphs, map_tensors
+from tridet.runtime.graphs import Compiled, CudaGraphs
+from tridet.runtime.nested import map_tensors
 
 
 class TrainStep:
@@ -29,6 +32,8 @@ class TrainStep:
         compile: Compile the model as one graph per shape.
         capture: Replay the whole step as one CUDA graph per shape. The optimiser must be fused or capturable.
         capture_room: Leave a shape eager unless the GPU has this many times a step's memory free.
+        largest_area: The height times the width of the largest batch to come, for whose step that room is kept.
+        report: Called with a line that says, for each shape, whether it is captured or stays eager.
     """
 
     def __init__(
@@ -43,6 +48,8 @@ class TrainStep:
         compile: bool = False,
         capture: bool = False,
         capture_room: float = 0.0,
+        largest_area: int = 0,
+        report: Callable[[str], object] | None = None,
     ) -> None:
         if capture and process_group is not None:
             raise ValueError("capture works in one process only: under torchrun, use compile alone")
@@ -50,6 +57,8 @@ class TrainStep:
         self.clip_norm = clip_norm
         self.accumulate = accumulate
         self.process_group = process_group
+        self.capture_room = capture_room
+        self.largest_area = largest_area
         self.device = device_of(model)
         self.dtype = compute_dtype(precision, self.device)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
@@ -59,7 +68,7 @@ class TrainStep:
             self._forward = _data_parallel(self._forward, process_group)
         self._graphs: CudaGraphs[Batch, dict[str, Tensor]] | None = None
         if capture:
-            self._graphs = CudaGraphs(self.device, capture_room)
+            self._graphs = CudaGraphs(self.device, report)
             self._rates = self._prepare_for_capture()
         optimizer.zero_grad()
 
@@ -69,7 +78,8 @@ class TrainStep:
         for group, rate in zip(self.optimizer.param_groups, self._rates):
             if group["lr"] is not rate:  # it was assigned, and the graphs still read the old tensor
                 group["lr"] = rate.fill_(group["lr"])
-        losses = self._graphs.run(self._update, batch)
+        growth = max(1, self.largest_area / math.prod(batch.images.shape[2:]))
+        losses = self._graphs.run(self._update, batch, room=self.capture_room * growth)
         torch.autograd.graph.increment_version(self._parameters)  # a replay changes them behind PyTorch's back
         return losses
 

@@ -18,17 +18,19 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tridet.data.errors import StrPath
+from tridet.data.identity import ContentKeys
 from tridet.data.split import Id
 from tridet.models.building import from_config
 from tridet.models.config import ModelConfig, config_from_dict
-from tridet.models.detector import Detector
+from tridet.models.detector import Detector, RunRecord
 from tridet.runtime.devices import choose_device
 from tridet.runtime.files import replacing
 from tridet.version import __version__
 
-FORMAT_VERSION = 2  # version 1 has no checksum of its header
+FORMAT_VERSION = 3  # version 2 does not list its training images, and version 1 also has no checksum of its header
 FILE_NAME = "model.safetensors"
 _STATE = "training/"  # the prefix of the tensors that only resuming needs
+_TRAINED_ON = "history/trained_on"  # a tensor's name
 
 
 class CheckpointError(ValueError):
@@ -41,9 +43,11 @@ class Checkpoint:
     weights: dict[str, Tensor]
     class_names: list[str] | None
     category_ids: list[Id] | None = None  # the training data's own id of each class
-    run: dict[str, Any] | None = None  # the run that wrote it: settings, data and progress
+    run: RunRecord | None = None  # the run that wrote it: settings, data and progress
     state: dict[str, Tensor] = field(default_factory=dict)
     threshold: float | None = None  # the minimum score that gave these weights their best F1 in validation
+    trained_on: ContentKeys | None = None  # the images that it and its ancestors trained on, if that is recorded
+    is_assumed: bool = False  # the weights are a bare state dict's, so the config is an assumption
 
     def __post_init__(self) -> None:
         check_threshold(self.threshold)
@@ -57,13 +61,22 @@ class Checkpoint:
         except RuntimeError as error:
             cause = " ".join(str(error).split())[:300]
             raise CheckpointError(f"the checkpoint's weights do not fit its {self.config.name}: {cause}") from None
-        model.class_names = None if self.class_names is None else tuple(self.class_names)
-        model.threshold = self.threshold
+        self.describe(model)
         return model
+
+    def describe(self, model: Detector) -> None:
+        """Give `model` all that the checkpoint knows beside the weights, which `save` writes again."""
+        model.class_names = None if self.class_names is None else tuple(self.class_names)
+        model.category_ids = None if self.category_ids is None else tuple(self.category_ids)
+        model.threshold = self.threshold
+        model.trained_on = self.trained_on
+        model.run = self.run
 
     def write(self, path: StrPath) -> None:
         """Replace `path` at one stroke: whenever the process or the machine stops, the file is the old or the new."""
         weights, state = _packed(self.weights), _packed(self.state)
+        if self.trained_on is not None:  # under the weights' checksum
+            weights[_TRAINED_ON] = torch.tensor(self.trained_on, device="cpu")
         header = {
             "format_version": FORMAT_VERSION,
             "written_by": f"tridet {__version__}",
@@ -94,7 +107,8 @@ class Checkpoint:
             with safe_open(path, "pt") as file:
                 header = _header(path, file.metadata() or {}, file.keys())
                 names = [name for name in file.keys() if with_state or not name.startswith(_STATE)]  # noqa: SIM118
-                weights = {name: file.get_tensor(name) for name in names}
+                # Copies, since the tensors are views of the mapped file, and Windows cannot replace a mapped file.
+                weights = {name: file.get_tensor(name).clone() for name in names}
             state = {name.removeprefix(_STATE): weights.pop(name) for name in names if name.startswith(_STATE)}
             for part, tensors in {"weights": weights, **({"state": state} if with_state else {})}.items():
                 if _checksum(tensors) != header["crc32"][part]:
@@ -102,7 +116,9 @@ class Checkpoint:
             config = config_from_dict(header["config"])
             _check_classes(config.num_classes, header["class_names"], header["category_ids"])
             threshold = header.get("threshold")  # which older files lack
-            return cls(config, weights, header["class_names"], header["category_ids"], header["run"], state, threshold)
+            trained_on = weights.pop(_TRAINED_ON).numpy() if _TRAINED_ON in weights else None
+            names, ids = header["class_names"], header["category_ids"]
+            return cls(config, weights, names, ids, header["run"], state, threshold, trained_on)
         except CheckpointError:
             raise
         except SafetensorError as error:
@@ -118,12 +134,15 @@ def load(path: StrPath, device: str | torch.device = "cpu") -> Detector:
 
 
 def save(model: Detector, path: StrPath) -> None:
-    """Write one of `tridet.models`' detectors as a checkpoint."""
+    """Write one of `tridet.models`' detectors as a checkpoint, with its labels' meaning and its training history."""
     if not isinstance(model, Detector):
         raise TypeError(f"save takes a detector from tridet.models, got {type(model).__name__}")
     names = None if model.class_names is None else list(model.class_names)
-    _check_classes(model.config.num_classes, names)
-    Checkpoint(model.config, model.state_dict(), names, threshold=model.threshold).write(Path(path).expanduser())
+    ids = None if model.category_ids is None else list(model.category_ids)
+    _check_classes(model.config.num_classes, names, ids)
+    run = None if model.run is None else model.run | {"saved_again": True}  # and so without the optimiser's state
+    checkpoint = Checkpoint(model.config, model.state_dict(), names, ids, run, {}, model.threshold, model.trained_on)
+    checkpoint.write(Path(path).expanduser())
 
 
 def check_threshold(threshold: object) -> None:
@@ -167,6 +186,6 @@ def _packed(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _checksum(tensors: Mapping[str, Tensor]) -> int:
     """safetensors notices a file that was cut short, but not one whose values were changed."""
     checksum = 0
-    for name in sorted(tensors):
+    for name in sorted(name for name, tensor in tensors.items() if tensor.numel()):
         checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
     return checksum

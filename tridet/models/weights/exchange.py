@@ -62,12 +62,25 @@ def _settings(model: nn.Module) -> dict[str, Any]:
     }
 
 
+def _has_retinanet_head(weights: Mapping[str, Tensor]) -> bool:
+    """Its tower has nested blocks or, in old files, bare convolutions that predict four offsets for nine anchors."""
+    tower = "head.classification_head.conv"
+    offsets = len(weights.get("head.regression_head.bbox_reg.bias", ()))
+    return f"{tower}.0.0.weight" in weights or (f"{tower}.1.weight" not in weights and offsets == 4 * 9)
+
+
 def check_expressible(weights: Mapping[str, Tensor], source: str = "this detector") -> None:
     """Refuse, with the cause, a state dict that is not of torchvision's FCOS or Faster R-CNN on a ResNet-50."""
     causes = [cause for start, cause in _OTHER_DETECTORS.items() if any(key.startswith(start) for key in weights)]
     if not causes and _FCOS_CLASSES not in weights and _RCNN_CLASSES not in weights:
         raise ValueError(f"the weights of {source} are not those of torchvision's FCOS or Faster R-CNN on a ResNet")
-    if _FCOS_CLASSES in weights and "head.regression_head.bbox_ctrness.weight" not in weights:
+    lacks_centerness = _FCOS_CLASSES in weights and "head.regression_head.bbox_ctrness.weight" not in weights
+    if "head.scales" in weights or (lacks_centerness and not _has_retinanet_head(weights)):
+        raise ValueError(
+            f"{source} is the state dict of one of tridet's own FCOS models, which does not say how the model was "
+            "built: write the model with tridet.save, and give that checkpoint"
+        )
+    if lacks_centerness:
         causes.append("it is a RetinaNet")
     if "backbone.body.layer3.5.conv3.weight" not in weights or "backbone.body.layer3.6.conv3.weight" in weights:
         causes.append("its backbone is not a ResNet-50")

@@ -37,7 +37,7 @@ def read_starting_point(source: str) -> Checkpoint:
             f"there is no checkpoint at {path}, and torchvision's detectors are {' and '.join(TORCHVISION)}"
         )
     if path.is_file() and _is_state_dict(path):
-        return _converted(read_state_dict(path), str(path), published=False)
+        return replace(_converted(read_state_dict(path), str(path), published=False), is_assumed=True)
     return Checkpoint.read(path)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tridet.runtime.devices import compute_dtype
+from tridet.runtime.torch_internals import foreach_div, foreach_lerp, foreach_lerp_, foreach_mul_
 
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 _ITERATIONS = 5
@@ -51,15 +52,15 @@ class Muon(torch.optim.AdamW):
         rate = group["lr"]
         # float16's loss scaler sets these two. After an overflow, the step must change nothing.
         if (scale := getattr(self, "grad_scale", None)) is not None:
-            gradients = list(torch._foreach_div(gradients, scale))
+            gradients = list(foreach_div(gradients, scale))
         if (overflow := getattr(self, "found_inf", None)) is not None:
             overflow = overflow.bool().squeeze()
             gradients = [torch.where(overflow, momentum, gradient) for momentum, gradient in zip(momenta, gradients)]
             rate = rate * ~overflow
         beta = group["betas"][0]
-        torch._foreach_lerp_(momenta, gradients, 1 - beta)
-        nesterov = torch._foreach_lerp(gradients, momenta, beta)
-        torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])
+        foreach_lerp_(momenta, gradients, 1 - beta)
+        nesterov = foreach_lerp(gradients, momenta, beta)
+        foreach_mul_(weights, 1 - rate * group["weight_decay"])
 
         by_rank: dict[int, list[tuple[Tensor, Tensor]]] = {}
         for weight, direction in zip(weights, nesterov):

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from tridet.models import Detector
 from tridet.models.detector import backbone_body
+from tridet.runtime.torch_internals import foreach_lerp_
 from tridet.training.config import SLOW_BACKBONE, TrainConfig
 from tridet.training.optim.muon import Muon
 
@@ -105,7 +106,7 @@ class WeightAverage:
     @torch.no_grad()
     def update(self, step: int) -> None:
         decay = min(self.decay, (1 + step) / (10 + step))  # or a short run would keep its random first weights
-        torch._foreach_lerp_(self._averages, self._sources, 1 - decay)
+        foreach_lerp_(self._averages, self._sources, 1 - decay)
 
 
 def _changing(model: nn.Module) -> list[Tensor]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from tridet import models
-from tridet.data import Dataset, Split
+from tridet.data import Dataset, Split, measure_pixel_range
 from tridet.data.discovery.classes import match_classes
 from tridet.data.errors import quoted
 from tridet.evaluation import choose_input_size
@@ -62,6 +62,10 @@ def first_model(
             raise ValueError(size.note)
         reporter.notes([size.note] if size.note else [])
         model_config = model_config.with_size(size.min_size, size.max_size)
+    if "pixel_range" not in config.model_options:
+        model_config = replace(model_config, pixel_range=measure_pixel_range(train, model_config.pixel_range))
+    if isinstance(model_config.pixel_range, tuple):
+        reporter.notes(["16-bit values from {} to {} become 0 to 255".format(*model_config.pixel_range)])
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(config.seed)
         model = models.from_config(model_config)
@@ -71,6 +75,8 @@ def first_model(
             _load_known_classes(model, source, known)
         except (KeyError, RuntimeError):
             raise ValueError(f"the weights in {config.init} do not fit the options {config.model_options}") from None
+        if source.is_assumed:
+            reporter.notes([_describe_assumed(model_config, str(config.init))])
         if source.class_names is None:
             reporter.notes([f"{config.init} has no class names, so every class starts afresh"])
         else:
@@ -107,6 +113,18 @@ def _describe_kept(classes: Sequence[str], known: Sequence[int], origin: str) ->
         return f"No class has a name that {origin} knows, so every class starts afresh"
     afresh = f". Starting afresh: {listed(fresh)}" if fresh else ""
     return f"Classes that keep their weights from {origin}: {listed(kept)}{afresh}"
+
+
+def _describe_assumed(model: models.ModelConfig, origin: str) -> str:
+    if isinstance(model, models.FasterRCNNConfig):
+        sizes = ", ".join(f"{size:g}" for level in model.rpn.anchor_sizes for size in level)
+        head = f"anchors of {sizes} px at ratios {model.rpn.anchor_ratios}"
+    else:
+        head = f"torchvision's FCOS at strides {model.strides}"
+    return (
+        f"{origin} holds only weights, so these are assumed: {head}, norm_eps={model.norm_eps}, "
+        f"image_mean={model.image_mean} and image_std={model.image_std}. Change them with --model-options"
+    )
 
 
 def _given_sizes(config: TrainConfig) -> dict[str, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import json
 import re
@@ -16,11 +17,13 @@ import filelock
 from tridet.data.errors import StrPath
 from tridet.evaluation import Scores, plot_by_score, plot_confusion_matrix, plot_precision_recall
 from tridet.models.weights.checkpoint import FILE_NAME, Checkpoint, CheckpointError
-from tridet.runtime.files import replacing
+from tridet.runtime.files import RECORD, OutputFolder, replacing
+from tridet.runtime.reporter import Reporter
 from tridet.training.config import TrainConfig
 from tridet.training.run.curves import plot_curves
 
 PENDING = "pending-overwrite"
+_ENDED = "pending-overwrite-ended"  # the name of `PENDING` while its files move up
 _SCORE_PLOTS: dict[str, Callable[[Scores, Path], object]] = {
     "precision_recall.png": plot_precision_recall,
     "by_score.png": plot_by_score,
@@ -43,6 +46,8 @@ class RunFolder:
         self.curves = self.path / "curves.png"
         self._pictures = self.curves, *(self.path / name for name in _SCORE_PLOTS)
         self._beside = self.settings, self.log, *self._pictures
+        self.reporter = Reporter(quiet=True)
+        self._kept_pictures: set[Path] = set()  # which the user has been told about
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -57,6 +62,7 @@ class RunFolder:
         except filelock.Timeout:
             raise FileExistsError(f"another process is training in {self.path}") from None
         try:
+            self._move_ended_run()
             yield
         finally:
             with contextlib.suppress(OSError):
@@ -74,7 +80,9 @@ class RunFolder:
         if resume and overwrite:
             raise ValueError("choose resume or overwrite, not both")
         if foreign := self._foreign_files():
-            raise FileExistsError(f"{foreign[0]} is not from a tridet run, so it stays: choose another --out")
+            raise FileExistsError(
+                f"{foreign[0]} is not from a tridet run here, or is damaged, so it stays: choose another --out"
+            )
         if self.holds_run() and not (resume or overwrite):
             raise FileExistsError(
                 f"{self.path} already holds a run: "
@@ -91,6 +99,8 @@ class RunFolder:
         saved = Checkpoint.read(self.checkpoint, with_state=True)
         if saved.run is None:
             raise ValueError(f"{self.checkpoint} was not written by a training run: fine-tune it with --init")
+        if saved.run.get("saved_again") and not saved.run.get("ended") and saved.run["step"] < saved.run["steps"]:
+            raise ValueError(f"tridet.save wrote {self.checkpoint}, without the optimiser's state: use it with --init")
         return saved
 
     def recorded_settings(self) -> dict[str, Any] | None:
@@ -101,16 +111,16 @@ class RunFolder:
                 return content
         return None
 
-    def begin(self, config: TrainConfig, step: int, scored: bool) -> None:
+    def begin(self, config: TrainConfig, transforms: str | None, step: int, scored: bool) -> None:
         """Record the settings, and drop what an earlier process did after `step`.
 
         That step's scores go too, unless the checkpoint has taken them into account, and so is `scored`.
         """
+        settings = config.to_dict() | ({} if transforms is None else {"transforms": transforms})
         with replacing(self.settings) as partial:
-            partial.write_text(json.dumps(config.to_dict(), indent=2) + "\n", encoding="utf-8")
+            partial.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
         if step == 0:
-            for picture in self._pictures:
-                picture.unlink(missing_ok=True)
+            self._remove_pictures()
         with self.log.open("ab") as log:
             length = 0
             for raw, line in self._lines():
@@ -126,30 +136,47 @@ class RunFolder:
     def draw(self, scores: Scores | None = None) -> None:
         if importlib.util.find_spec("matplotlib") is None:
             return
-        with replacing(self.curves) as partial:
-            plot_curves([line for _, line in self._lines()], partial)
+        self._write_picture(self.curves, lambda path: plot_curves([line for _, line in self._lines()], path))
         if scores is not None:
             for name, plot in _SCORE_PLOTS.items():
-                with replacing(self.path / name) as partial:
-                    plot(scores, partial)
+                self._write_picture(self.path / name, functools.partial(plot, scores))
 
     def adopt_pending(self) -> None:
-        """Put the pending run in this one's place. If the process dies midway, resuming finishes the move."""
-        pending = self._pending
-        if not pending.holds_run():
+        """Put the pending run in this one's place. If the process dies midway, the next one finishes the move."""
+        if self._pending.holds_run():
+            self._pending.adopt_pending()
+            self._remove_pictures()
+            self._pending.path.rename(self.path / _ENDED)
+            self._move_ended_run()
+
+    def _move_ended_run(self) -> None:
+        ended = RunFolder(self.path / _ENDED)
+        if not ended.path.exists():
             return
-        pending.adopt_pending()
-        for old, new in zip(self._beside, pending._beside):
+        for old, new in ((self.checkpoint, ended.checkpoint), (self.settings, ended.settings), (self.log, ended.log)):
             if new.exists():
-                with replacing(old) as partial:
-                    shutil.copyfile(new, partial)
-            else:
-                old.unlink(missing_ok=True)
-        for new in pending._beside:
-            new.unlink(missing_ok=True)
-        pending.checkpoint.replace(self.checkpoint)
-        with contextlib.suppress(OSError):
-            pending.path.rmdir()
+                new.replace(old)
+        for picture in filter(OutputFolder(ended.path).wrote, ended._pictures):
+            self._write_picture(self.path / picture.name, functools.partial(shutil.copyfile, picture))
+            picture.unlink()
+        (ended.path / RECORD).unlink(missing_ok=True)
+        if any(ended.path.iterdir()):  # the user's own files, which go back to where they were
+            ended.path.rename(self._pending.path)
+        else:
+            ended.path.rmdir()
+
+    def _write_picture(self, picture: Path, write: Callable[[Path], object]) -> None:
+        try:
+            with OutputFolder(self.path).writing() as scratch:
+                write(scratch / picture.name)
+        except FileExistsError:
+            if picture not in self._kept_pictures:
+                self.reporter.notes([f"{picture} is not as this version of tridet drew it, so it is not replaced"])
+            self._kept_pictures.add(picture)
+
+    def _remove_pictures(self) -> None:
+        for picture in filter(OutputFolder(self.path).wrote, self._pictures):
+            picture.unlink()
 
     @property
     def _pending(self) -> RunFolder:
@@ -157,11 +184,11 @@ class RunFolder:
 
     def _foreign_files(self) -> list[Path]:
         """Files that have the name of a run's file, and that no run wrote."""
-        recorded = self.recorded_settings() is not None
-        try:
-            has_run = recorded or (self.checkpoint.exists() and Checkpoint.read(self.checkpoint).run is not None)
-        except CheckpointError:
+        settings = self.recorded_settings()
+        recorded = settings is not None
+        if self.checkpoint.exists() and not self._wrote_checkpoint(settings):
             return [self.checkpoint]
+        has_run = recorded or self.checkpoint.exists()
         foreign = [file for file in self._beside if file.exists() and not has_run]
         if self.settings.exists() and not recorded:
             foreign.append(self.settings)
@@ -169,6 +196,16 @@ class RunFolder:
             with self.log.open("rb") as log:
                 foreign += [] if _LOG_START.match(log.read(64)) else [self.log]
         return foreign
+
+    def _wrote_checkpoint(self, settings: dict[str, Any] | None) -> bool:
+        """Whether the checkpoint is a run's own. One that `tridet.save` wrote must be of this very run."""
+        try:
+            run = Checkpoint.read(self.checkpoint).run
+        except CheckpointError:
+            return False
+        if run is None or not run.get("saved_again"):
+            return run is not None
+        return settings is not None and run["settings"].items() <= settings.items()
 
     def _lines(self) -> list[tuple[bytes, dict[str, Any]]]:
         """The log, up to a line that a crash cut short."""

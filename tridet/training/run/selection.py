@@ -29,7 +29,7 @@ class Selection:
     def resumed(cls, keeps_best: bool, labels: str, saved: Checkpoint | None) -> Selection:
         if saved is None or not (record := (saved.run or {}).get("selection")):
             return cls(keeps_best, labels)
-        weights = _copied(saved.weights) if keeps_best and record["step"] else None
+        weights = _copied(saved.weights) if keeps_best and record["ap"] >= 0 else None
         return cls(keeps_best, **{"labels": labels} | record, threshold=saved.threshold, weights=weights)
 
     def record(self) -> dict[str, Any]:
@@ -46,6 +46,10 @@ class Selection:
             self.threshold = scores.threshold
             if self.keeps_best:
                 self.weights = _copied(model.state_dict())
+
+    @property
+    def has_scores(self) -> bool:
+        return self.ap >= 0
 
     def rescore(self, scores: Scores) -> None:
         """Take the kept model's scores on changed labels, so that later models are compared with it fairly."""
