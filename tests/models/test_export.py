@@ -18,9 +18,10 @@ import tridet
 from tests.support import toy
 from tests.support.processes import ROOT
 from tridet.cli import main
+from tridet.data.loading.sampling import resized
 from tridet.diagnostics.agreement import assert_agree
 from tridet.exporting import writing as exporting
-from tridet.exporting.deployed import OUTPUTS, AnySize
+from tridet.exporting.deployed import OUTPUTS, AnySize, _resized
 from tridet.models.backbones.catalog import BACKBONES, Backbone
 from tridet.models.presets import PRESETS
 
@@ -64,7 +65,7 @@ def faster_rcnn(**options):
 def opened(file):
     """A function from pixels to the outputs, and the metadata, as the manual gets them."""
     if file.suffix == ".pt2":
-        extra = {"class_names": "", "threshold": ""}
+        extra = {"class_names": "", "threshold": "", "pixel_range": ""}
         program = torch.export.load(file, extra_files=extra).module()
         return lambda pixels: program(torch.from_numpy(pixels)), extra
     import onnxruntime
@@ -83,6 +84,7 @@ def assert_same(outputs, found):
 def assert_detects_alike(model, file):
     run, metadata = opened(file)
     assert (tuple(json.loads(metadata["class_names"])), json.loads(metadata["threshold"])) == (NAMES, model.threshold)
+    assert json.loads(metadata["pixel_range"]) == model.config.pixel_range
     assert str(ROOT).encode() not in file.read_bytes()
     images = [*(noise(*size) for size in SIZES), GREY]
     expected = tridet.detect(model, images)
@@ -152,6 +154,7 @@ def test_a_fixed_graph_is_static_and_with_nms_gives_the_models_detections(tmp_pa
     written = onnx.load(tmp_path / "model.onnx")
     assert not {"NonMaxSuppression", "NonZero"} & {node.op_type for node in written.graph.node}
     assert winograd_count(written) == 0
+    assert [node.op_type for node in written.graph.node if "images" in node.input] == ["Cast"]  # as TensorRT needs
     images = noise(120, 90).reshape(2, 60, 90, 3)
     expected = model.predict(tridet.Batch.from_lists(list(torch.from_numpy(images).permute(0, 3, 1, 2)))).to_list()
     for boxes, scores, labels, found in zip(*opened(tmp_path / "model.onnx")[0](images), expected):
@@ -172,6 +175,15 @@ def test_the_graph_resizes_as_detect_does(size, monkeypatch):
     expected, actual = batches
     assert actual.image_sizes.tolist() == expected.image_sizes.tolist()
     assert torch.equal(actual.images, expected.images)
+
+
+def test_integer_arithmetic_gives_the_loaders_sizes():
+    sizes = np.random.default_rng(0).integers(1, 5000, (100, 2))
+    halves = [(side, 2 * side) for side in range(700, 760)] + [(2 * side, 3 * side) for side in range(1, 60)]
+    sizes = np.concatenate([sizes, halves])
+    for limits in ((800, 1333), (333, 1335)):
+        actual = torch.stack([_resized(sides, *limits) for sides in torch.from_numpy(sizes)])
+        assert actual.tolist() == resized(sizes, *limits).tolist()
 
 
 @needs_onnx

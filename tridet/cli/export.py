@@ -22,7 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a graph for this shape alone, without resizing and without the last NMS",
     )
     parser.add_argument(
-        "--check-images", nargs="+", default=(), metavar="IMAGE_OR_FOLDER", help="also check the file on these"
+        "--check-images",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="IMAGE_OR_FOLDER",
+        help="also check the file on these",
     )
     parser.add_argument(
         "--winograd",

@@ -12,6 +12,7 @@ from tridet.core.precision import widen
 from tridet.reference.rois import roi_align as align
 from tridet.reference.rois import roi_pool as pool
 from tridet.reference.rois.rois import Bags, as_result, as_rois, cell_table, usable
+from tridet.runtime.torch_internals import in_dispatch_mode
 
 HUGE = 2**31  # elements, from which on torchvision's offsets wrap
 
@@ -61,7 +62,7 @@ def _suits_torchvision(level: Tensor, rois: Tensor, size: Sequence[int]) -> bool
 
 def _are_ordinary(rois: Tensor, level: Tensor, scale: float) -> bool:
     """Whether every RoI is known to be usable and near its map, as torchvision's RoIAlign takes for granted."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():  # the values may not be there to read
+    if torch.compiler.is_compiling() or in_dispatch_mode():  # the values may not be there to read
         return False
     images, _, height, width = level.shape
     near = rois[:, 1:].abs().max() * scale < 4 * (height + width)

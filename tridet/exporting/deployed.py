@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from tridet.core.structures import Batch
 from tridet.data.loading.sampling import SIZE_DIVISOR
 from tridet.models.detector import Detector
+from tridet.runtime.torch_internals import assume
 
 OUTPUTS = ("boxes", "scores", "labels")
 
@@ -23,9 +24,7 @@ class AnySize(nn.Module):
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         config = self.model.config
         original = torch.stack([image.new_full((), side, dtype=torch.int64) for side in image.shape[:2]])
-        sides = original.double()  # from here on, the loaders' `resized` in tensors
-        scale = (sides.new_tensor([config.min_size, config.max_size]) / torch.stack([sides.min(), sides.max()])).min()
-        resized = (sides * scale).round().clamp(min=1).long()
+        resized = _resized(original, config.min_size, config.max_size)
         height, width = _read(resized, most=config.max_size)
         pixels = F.interpolate(image[None].permute(0, 3, 1, 2), (height, width), mode="bilinear", antialias=True)
 
@@ -51,9 +50,23 @@ class FixedSize(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         sizes = torch.tensor([images.shape[1:3]] * len(images), device=images.device)
-        boxes, scores, labels = self.model.candidates(Batch(images.permute(0, 3, 1, 2), sizes))
+        pixels = images.float().permute(0, 3, 1, 2) / 255  # in TensorRT, only a cast may take uint8
+        boxes, scores, labels = self.model.candidates(Batch(pixels, sizes))
         real = scores > 0
         return boxes.where(real[..., None], 0), scores.where(real, 0), labels.where(real, -1)
+
+
+def _resized(sides: Tensor, min_size: int, max_size: int) -> Tensor:
+    """The loaders' `resized` for one image, in integers, which no runtime computes at a lower precision."""
+    by_short_side = _divide_to_nearest(sides * min_size, sides.min())
+    by_long_side = _divide_to_nearest(sides * max_size, sides.max())
+    return by_short_side.minimum(by_long_side).clamp(min=1)
+
+
+def _divide_to_nearest(values: Tensor, divisor: Tensor) -> Tensor:
+    """A half is rounded to the even integer."""
+    quotients = values // divisor
+    return quotients + (2 * (values % divisor) + quotients % 2 > divisor).long()
 
 
 def _divide_up(values: Tensor, divisor: int) -> Tensor:
@@ -64,6 +77,6 @@ def _read(sides: Tensor, most: int) -> list[int]:
     """A tracer knows only the range of these sizes, so it refuses any branch that would hold for some images only."""
     values = sides.tolist()
     for value in values:
-        torch._check(value >= 1)
-        torch._check(value <= most)
+        assume(value >= 1)
+        assume(value <= most)
     return values

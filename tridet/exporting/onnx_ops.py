@@ -13,7 +13,12 @@ import torchvision  # noqa: F401 (registers its ops)
 from onnx import TensorProto, numpy_helper
 from onnxscript import opset18 as onnx
 
+import tridet.reference.detections.exported_nms  # noqa: F401 (registers its op)
+from tridet.exporting.onnx_nms import grouped_nms
+from tridet.runtime.torch_internals import ANTIALIASED_RESIZE
+
 _BLOCK = 8  # new rows from one matrix product
+_PEAK = 2**15  # the resizing triangle's height, as an integer that float16 holds
 _FEW_FILTERS = 16  # onnxruntime pads a convolution's filters to a multiple of 8 or 16
 _TILE = 4  # output rows that Winograd's algorithm computes together
 _POINTS = (0, 1, -1, 0.5, -2)  # where it evaluates its polynomials, and at infinity. These round little.
@@ -22,13 +27,18 @@ _FEWEST_CHANNELS = 128  # with fewer, its transforms cost about as much as it sa
 
 def translations(winograd: bool = False) -> dict[Any, Any]:
     """The ops that PyTorch's exporter lacks, and those that it writes in a form that onnxruntime runs slowly."""
-    return {
+    table: dict[Any, Any] = {
+        torch.ops.tridet.onnx_nms.default: grouped_nms,
         torch.ops.torchvision.roi_pool.default: _roi_pool,
         torch.ops.aten.sort.stable: _stable_sort,
         torch.ops.aten.addcmul.default: _addcmul,
         torch.ops.aten.group_norm.default: _group_norm,
-        torch.ops.aten._upsample_bilinear2d_aa.default: _resize,
-    } | ({torch.ops.aten.conv2d.default: _convolve} if winograd else {})
+    }
+    if ANTIALIASED_RESIZE is not None:
+        table[ANTIALIASED_RESIZE] = _resize
+    if winograd:
+        table[torch.ops.aten.conv2d.default] = _convolve
+    return table
 
 
 def merge_narrow_convolutions(graph: Any) -> None:
@@ -151,23 +161,32 @@ def _reshaped(values: Any, *sides: Any) -> Any:
 
 
 def _resize_rows(rows: Any, count: Any) -> Any:
-    """uint8 [N, M] to [count, M]. A new row is a mean of old ones, weighted by a triangle around its centre."""
-    old = onnx.Squeeze(onnx.Cast(onnx.Shape(rows, end=1), to=TensorProto.FLOAT))
-    new = onnx.Squeeze(onnx.Cast(count, to=TensorProto.FLOAT))
-    zero, half, one, block = (onnx.Constant(value_float=float(value)) for value in (0, 0.5, 1, _BLOCK))
-    scale = old / new
-    reach = onnx.Max(scale, one)
-    targets = _reshaped(onnx.Range(zero, onnx.Ceil(new / block) * block, one), -1, _BLOCK, 1)
-    centres = (onnx.Min(targets, new - one) + half) * scale - half  # [blocks, _BLOCK, 1]
+    """uint8 [N, M] to [count, M]. A new row is a mean of old ones, weighted by a triangle around its centre.
+
+    Positions are integers, which stay exact when the file is converted to float16. Their unit is the `2 * count`th
+    part of an old row, and the first old row's centre is at 0.
+    """
+    old, new = onnx.Shape(rows, end=1), _reshaped(count, 1)
+    zero, one, two, block, peak = (onnx.Constant(value_int=value) for value in (0, 1, 2, _BLOCK, _PEAK))
+    pitch = two * new  # from one old row to the next
+    radius = two * onnx.Max(old, new)
+    targets = _reshaped(onnx.Range(zero, onnx.Squeeze(_divide_up(new, block) * block), one), -1, _BLOCK, 1)
+    centres = (two * onnx.Min(targets, new - one) + one) * old - new  # [blocks, _BLOCK, 1]
 
     # Each block reads a window of the old rows, which is shifted where it would pass an end.
-    window = onnx.Min(onnx.Ceil(reach + (block - one) * scale + reach), old)
-    starts = onnx.Clip(onnx.Ceil(onnx.ReduceMin(centres, [1]) - reach), zero, old - window)
-    sources = starts + onnx.Range(zero, window, one)  # [blocks, 1, window]
-    weights = onnx.Relu(reach - onnx.Abs(sources - centres))
+    window = onnx.Min(_divide_up(radius + (block - one) * two * old + radius, pitch), old)
+    starts = onnx.Min(_divide_up(onnx.Max(onnx.ReduceMin(centres, [1]) - radius, zero), pitch), old - window)
+    sources = starts + onnx.Range(zero, onnx.Squeeze(window), one)  # [blocks, 1, window]
+    heights = onnx.Max(radius - onnx.Abs(sources * pitch - centres), zero) * peak / radius
+    weights = onnx.Cast(heights, to=TensorProto.FLOAT) * onnx.Constant(value_float=1 / _PEAK)
     weights = weights / onnx.ReduceSum(weights, [2])  # [blocks, _BLOCK, window]
 
-    read = onnx.Gather(rows, onnx.Cast(onnx.Squeeze(sources, [1]), to=TensorProto.INT64))  # [blocks, window, M]
-    means = onnx.MatMul(weights, onnx.Cast(read, to=TensorProto.FLOAT))
-    rounded = onnx.Cast(means + half, to=TensorProto.UINT8)
-    return onnx.Slice(onnx.Flatten(rounded, axis=2), [0], _reshaped(count, 1))
+    windows = onnx.Gather(rows, onnx.Squeeze(sources, [1]))  # [blocks, window, M]
+    means = onnx.MatMul(weights, onnx.Cast(windows, to=TensorProto.FLOAT))
+    half, white = (onnx.Constant(value_float=value) for value in (0.5, 255.0))
+    rounded = onnx.Cast(onnx.Clip(means + half, None, white), to=TensorProto.UINT8)  # bfloat16 rounds 255.5 to 256
+    return onnx.Slice(onnx.Flatten(rounded, axis=2), [0], new)
+
+
+def _divide_up(values: Any, divisor: Any) -> Any:
+    return onnx.Div(onnx.Sub(onnx.Add(values, divisor), 1), divisor)

@@ -53,7 +53,7 @@ def export(
     """Write the model as ONNX or as a `torch.export` program, with its resizing, decoding, NMS and class names.
 
     The file takes `image`, uint8 RGB [H, W, 3] of any size, and gives `boxes`, `scores` and `labels` as `detect` does.
-    Its metadata has `class_names` and the model's `threshold`, as JSON; the file does not apply that threshold.
+    Its metadata has the model's `class_names`, `threshold` and `pixel_range`, as JSON. The file applies none of them.
     It is run, and is kept only if it agrees with the model. It replaces no file but one that tridet wrote.
 
     Args:
@@ -76,8 +76,9 @@ def export(
     model = copy.deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
     module = (AnySize(model) if fixed_shape is None else FixedSize(model)).eval()
     write = partial(_write_onnx, winograd=winograd) if path.suffix == ".onnx" else _write_program
-    metadata = {"class_names": json.dumps(class_names(model)), "threshold": json.dumps(model.threshold)}
-    images = [*_generated(), *each_image(one_or_many(check_images))]
+    entries = {"class_names": class_names(model), "threshold": model.threshold, "pixel_range": model.config.pixel_range}
+    metadata = {name: json.dumps(value) for name, value in entries.items()}
+    images = [*_generated(), *each_image(one_or_many(check_images), model.config.pixel_range)]
     for image in images:
         if isinstance(image, Path):
             checked_header(image)  # raises now, not after the work
@@ -167,7 +168,7 @@ def _generated() -> Iterator[Image.Image]:
 
 def _as_input(source: Path | Image.Image, config: ModelConfig, fixed_shape: Sequence[int] | None) -> Tensor:
     """The image at twice the model's size, from where all runtimes resize it alike; or a batch of shifted copies."""
-    image = decode(source) if isinstance(source, Path) else source
+    image = decode(source, pixel_range=config.pixel_range) if isinstance(source, Path) else source
     if fixed_shape is None:
         height, width = 2 * resized(np.array([image.size[::-1]]), config.min_size, config.max_size)[0]
         return torch.from_numpy(np.array(image.resize((width, height))))

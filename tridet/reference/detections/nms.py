@@ -6,12 +6,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-import torchvision  # noqa: F401 (registers its ops)
 from torch import Tensor
 
 from tridet.core.structures import Proposals
 from tridet.reference.boxes.box_math import edge_overlap
+from tridet.reference.detections.exported_nms import exported_survivors
 
 Survivors = Callable[[Tensor, Tensor | None, float, int], Tensor]
 
@@ -29,7 +28,7 @@ class Kept(NamedTuple):
 def survivors(boxes: Tensor, groups: Tensor | None, threshold: float, limit: int) -> Tensor:
     """Keep the first of the sorted [N, 4] boxes, drop those of its group that overlap it too much, and repeat."""
     if torch.compiler.is_exporting():
-        return _survivors_in_a_graph(boxes, groups, threshold)[:limit]
+        return exported_survivors(boxes, groups, threshold, limit)
     remaining = torch.arange(len(boxes), device=boxes.device)
     kept: list[Tensor] = []
     while len(remaining) > 0 and len(kept) < limit:
@@ -42,15 +41,6 @@ def survivors(boxes: Tensor, groups: Tensor | None, threshold: float, limit: int
         remaining = remaining[~suppressed]
         kept.append(best)
     return torch.cat(kept) if kept else remaining
-
-
-def _survivors_in_a_graph(boxes: Tensor, groups: Tensor | None, threshold: float) -> Tensor:
-    """Through torchvision's op, which runtimes know. Groups are moved apart, so that none overlaps another."""
-    boxes = F.pad(boxes, (0, 0, 0, 2))  # the op tells tracers that it keeps at least two, and points always survive
-    if groups is not None:
-        boxes = boxes + F.pad(groups, (0, 2))[:, None] * (boxes.max() - boxes.min() + 1)
-    ranks = torch.arange(boxes.shape[0], device=boxes.device).to(boxes.dtype)
-    return torch.ops.torchvision.nms(boxes, -ranks, threshold)[:-2]
 
 
 def greedy_nms(

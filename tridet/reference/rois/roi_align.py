@@ -75,7 +75,9 @@ def choose_levels(rois: Tensor, rule: LevelRule | None) -> Tensor:
     """[K]: floor(canonical level + log2(sqrt(area) / canonical scale)), from the finest on; -1 for a negative area."""
     if rule is None:
         return torch.zeros_like(rois[:, 0], dtype=torch.int64)
-    side = ((rois[:, 3] - rois[:, 1]) * (rois[:, 4] - rois[:, 2])).sqrt()
+    # Scaling by a power of two is exact, and keeps the area finite in an exported file that is converted to float16.
+    sides = (rois[:, 3:] - rois[:, 1:3]) / 256
+    side = (sides[:, 0] * sides[:, 1]).sqrt() * 256
     level = (rule.canonical_level + divide(side, rule.canonical_scale).log2() + 1e-6).floor()
     return (level.clamp(rule.finest, rule.coarsest) - rule.finest).nan_to_num(-1).long()
 
