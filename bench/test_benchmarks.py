@@ -6,6 +6,7 @@ from bench.timing import time_contender
 def test_speed(benchmark, case, contender, device, pytestconfig):
     benchmark.group = case.title
     benchmark.name = f"{case.name}: {contender}"
+    benchmark.fullname = f"{case.title}: {contender}"  # by which `--benchmark-compare` matches rows
     benchmark.params = {"case": case.name, "size": case.size, "contender": contender}
     time_contender(
         benchmark,
