@@ -1,4 +1,6 @@
 import json
+import multiprocessing
+import sys
 import tracemalloc
 
 import numpy as np
@@ -129,3 +131,21 @@ def test_a_detection_in_an_image_without_objects_is_a_false_alarm(tmp_path, engi
     split = split_of(tmp_path, coco_of([[[1, 1, 9, 9]], []]))
     found = Results(np.arange(2), split.labelled.repeat(2, axis=0), np.array([0.5, 0.9]), np.zeros(2, int))
     assert evaluate(split, found, engine=engine).ap == 0.5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("chosen", [None, "hotcoco"])
+def test_a_forked_child_evaluates_after_its_parent_used_hotcoco(chosen, tmp_path):
+    pytest.importorskip("hotcoco")
+    split = split_of(tmp_path, coco_of([[[0, 0, 32, 32], [40, 8, 20, 20]]] * 8, (64, 64)))
+    expected = evaluate(split, perfect(split), engine="hotcoco").figures
+
+    def check():
+        assert evaluate(split, perfect(split), engine=chosen).figures == expected
+
+    child = multiprocessing.get_context("fork").Process(target=check)
+    child.start()
+    child.join(20)
+    child.kill()
+    assert child.exitcode == 0

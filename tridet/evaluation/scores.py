@@ -5,6 +5,9 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import io
+import multiprocessing
+import os
+import sys
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -22,6 +25,18 @@ COCO_MAX_DETECTIONS = 100
 DEFAULT_MIN_SCORE = 0.5  # where no threshold is known
 IOU_50, IOU_75 = 0, 5  # among COCO's ten thresholds, from 0.5 to 0.95
 _CLASSES_AT_ONCE = 16  # the evaluators' time and memory grow as classes times images
+
+# hotcoco's threads do not survive a fork, and a child that waited for them would never return.
+_hotcoco_is_inherited = "hotcoco" in sys.modules and multiprocessing.parent_process() is not None
+
+
+def _after_fork() -> None:
+    global _hotcoco_is_inherited
+    _hotcoco_is_inherited = "hotcoco" in sys.modules
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +90,8 @@ def evaluate(
 
     COCO counts the best 100 detections per image and class. So does the default, unless an image has more objects of
     one class than that: then every detection counts.
+
+    Both engines give the same figures. A process forked from one that has loaded hotcoco always uses pycocotools.
     """
     check_results(split, results)
     if max_detections is None:
@@ -156,6 +173,8 @@ def _accumulate(
     truth = _annotations(true_ids, split.labels[rows], split.labelled[rows], areas, iscrowd=split.crowd[rows] * 1)
     found = _annotations(found_ids, results.labels, results.boxes, results.boxes[:, 2:].prod(1), score=results.scores)
     engine = engine or ("hotcoco" if importlib.util.find_spec("hotcoco") else "pycocotools")
+    if engine == "hotcoco" and _hotcoco_is_inherited:
+        engine = "pycocotools"
     with contextlib.redirect_stdout(io.StringIO()):
         evaluator = _evaluator(engine, common | {"annotations": truth}, common | {"annotations": found})
         evaluator.params.maxDets = limits
