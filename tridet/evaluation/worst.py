@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from tridet.data import Split, draw_detections
+from tridet.data import Split, draw_detections, measure_pixel_range
 from tridet.data.drawing import Colour, Key, side_by_side
 from tridet.data.errors import StrPath
 from tridet.data.images import decode
+from tridet.data.pixels import PixelRange
 from tridet.evaluation.pictures import refuse_originals
 from tridet.evaluation.results import Results, corners_of
 from tridet.evaluation.scores import Scores, first_known
@@ -53,11 +54,12 @@ def save_worst_images(
     scores: Scores,
     min_score: float | None = None,
     limit: int = WORST_IMAGES,
+    pixel_range: PixelRange | None = None,
 ) -> list[Path]:
     """Save the `worst_images` as 01.jpg, 02.jpg and so on. `scores` must be those of these `results` on this `split`.
 
     The left half of a picture has the labels, as found, missed or ignored. The right half has the detections, as hits,
-    false alarms or ignored.
+    false alarms or ignored. `pixel_range` is as for `save_drawings`.
     """
     matches = scores.matches
     if not (np.array_equal(matches.scores, results.scores) and np.array_equal(matches.box_images, split.box_images())):
@@ -66,16 +68,19 @@ def save_worst_images(
     worst = worst_images(scores, min_score, limit)
     paths = [Path(folder) / f"{rank:02}.jpg" for rank in range(1, len(worst) + 1)]
     refuse_originals(paths, split)
+    pixel_range = pixel_range or measure_pixel_range(split)
     for path, (index, _) in zip(paths, worst):
-        picture = _picture(split, results, scores, min_score, index)
+        picture = _picture(split, results, scores, min_score, index, pixel_range)
         path.parent.mkdir(parents=True, exist_ok=True)
         picture.save(path, quality=92, subsampling=0)
     return paths
 
 
-def _picture(split: Split, results: Results, scores: Scores, min_score: float, index: int) -> Image.Image:
+def _picture(
+    split: Split, results: Results, scores: Scores, min_score: float, index: int, pixel_range: PixelRange
+) -> Image.Image:
     height, width = split.sizes[index].tolist()
-    image = decode(split.file(index), (height, width))
+    image = decode(split.file(index), (height, width), pixel_range=pixel_range)
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     scale = np.tile([image.width / width, image.height / height], 2)
     hits, false_alarms, misses = outcomes(scores.matches, min_score)
