@@ -15,7 +15,9 @@ from tridet.models.presets import DENSE_PRESETS, DenseHeadConfig
 from tridet.runtime.settings import NOT_NEGATIVE, POSITIVE, replaced
 
 _USUAL_ASPECT = 1333 / 800  # the papers' limit on the long side, over their short side
-_CANDIDATES_PER_DETECTION = 5  # before NMS, on each level
+# Candidates before NMS, on each level, for each detection. About ten locations of a dense head fire for one object.
+_LOCATIONS_PER_OBJECT = 10
+_ANCHORS_PER_OBJECT = 5
 _PROPOSALS_PER_DETECTION = 2
 # The fields of FCOSConfig that only FCOS's own assignment, losses and distances read
 _FCOS_RULE = (
@@ -152,7 +154,7 @@ class FCOSModelConfig(ModelConfig):
         return (self.single_level,) if self.single_level else (8, 16, 32, 64, 128)
 
     def with_max_detections(self, count: int) -> Self:
-        candidates = max(self.fcos.candidates_per_level, _CANDIDATES_PER_DETECTION * count)
+        candidates = max(self.fcos.candidates_per_level, _LOCATIONS_PER_OBJECT * count)
         return replaced(self, {"fcos": {"max_detections": count, "candidates_per_level": candidates}})
 
 
@@ -189,7 +191,7 @@ class FasterRCNNConfig(ModelConfig):
 
     def with_max_detections(self, count: int) -> Self:
         rpn = {
-            "test_pre_nms": max(self.rpn.test_pre_nms, _CANDIDATES_PER_DETECTION * count),
+            "test_pre_nms": max(self.rpn.test_pre_nms, _ANCHORS_PER_OBJECT * count),
             "test_post_nms": max(self.rpn.test_post_nms, _PROPOSALS_PER_DETECTION * count),
         }
         return replaced(self, {"rpn": rpn, "roi": {"max_detections": count}})
