@@ -71,14 +71,15 @@ def test_the_command_takes_trains_model_and_size_and_says_what_it_read(tmp_path,
     data = photos(tmp_path, scattered(40))
     main(["analyze", "--data", str(data), "--json"])
     found = json.loads(capsys.readouterr().out)
-    size = choose_input_size(load_dataset(data), models.configure(models.DEFAULT_MODEL, 2))
+    size = choose_input_size(load_dataset(data), models.configure(models.DEFAULT_MODEL, 2, preset="task_aligned"))
+    assert found["preset"] == "task_aligned"
     assert (found["model"], found["min_size"], found["max_size"]) == (models.DEFAULT_MODEL, *size[:2])
     assert found["sources"] == {"train": [str(data / "labels.json")]}
 
 
 def test_a_box_that_another_nearly_equals_is_called_a_duplicate(tmp_path, capsys):
     write(tmp_path, {"labels.json": coco_of([[[20, 20, 50, 40], [20, 20, 50, 36.8]]], (240, 320))})
-    main(["analyze", "--data", str(tmp_path)])
+    main(["analyze", "--data", str(tmp_path), "--preset", "improved"])
     out = capsys.readouterr().out
     assert ("may be duplicates" in out, "--min-size" in out, "from labels.json" in out) == (True, False, True)
 
@@ -95,3 +96,39 @@ def test_duplicates_do_not_raise_the_input_size(tmp_path):
     pair_and_a_small_box = [[500, 500, 900, 900], [500, 500, 900, 890], [2000, 2000, 150, 150]]
     dataset = load_dataset(photos(tmp_path, [pair_and_a_small_box]))
     assert choose_input_size(dataset, models.configure(models.DEFAULT_MODEL, 2)) == (240, 320, 1, True, None)
+
+
+def analyzed(capsys, *arguments):
+    main(["analyze", "--json", *map(str, arguments)])
+    return json.loads(capsys.readouterr().out)
+
+
+def test_lone_bars_have_one_figure_and_their_true_cause(tmp_path, capsys):
+    write(tmp_path, {"labels.json": coco_of([[[30, y, 1200, 14]] for y in range(20, 200, 17)], (256, 1280))})
+    default = analyzed(capsys, "--data", tmp_path)
+    assert default["best_possible_recall"] == 1
+    improved = analyzed(capsys, "--data", tmp_path, "--preset", "improved")
+    assert improved["best_possible_recall"] < 0.8
+    assert {missed["cause"] for missed in improved["missed_objects"]} == {"thin"}
+    assert "too thin" in " ".join(improved["notes"])
+    assert "%" not in " ".join(default["notes"] + improved["notes"])
+
+
+@pytest.mark.parametrize(
+    ("boxes", "options", "cause"),
+    [
+        ([[10, 10, 300, 100]], ["--single-level", 8], "long"),
+        ([[0, 0, 200, 200]], ["--model", "faster_rcnn_vgg16", "--max-size", 120], "border"),
+        ([[33, 33, 30, 30], [32, 34, 16, 28], [48, 34, 16, 28]], ["--preset", "paper"], "hidden"),
+    ],
+)
+def test_other_boxes_are_blamed_only_for_a_box_that_is_assigned_without_them(boxes, options, cause, tmp_path, capsys):
+    write(tmp_path, {"labels.json": coco_of([boxes], (240, 320))})
+    result = analyzed(capsys, "--data", tmp_path, "--min-size", 240, *options)
+    assert [missed["cause"] for missed in result["missed_objects"]] == [cause]
+
+
+def test_the_command_reads_several_data_sets(tmp_path, capsys):
+    first = write(tmp_path / "first", {"labels.json": coco_of([[[20, 20, 50, 40]]], (240, 320))})
+    second = write(tmp_path / "second", {"labels.json": coco_of([[[9, 9, 50, 40], [99, 99, 30, 30]]], (240, 320))})
+    assert analyzed(capsys, "--data", first, "--data", second)["boxes"] == 3

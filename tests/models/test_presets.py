@@ -17,12 +17,13 @@ from tridet.core.structures import IGNORED
 from tridet.data import make_shapes
 from tridet.diagnostics.agreement import assert_agree
 from tridet.evaluation import assigner_of
+from tridet.models.config import config_from_dict
 from tridet.training import train_unchecked
 
 PUBLISHED = {  # the rule, the bins, and the gains of the class, box and distribution losses
-    "task_aligned": (ops.DenseConfig.yolo(), 16, (2, 7.5, 1.5)),
-    "atss": (ops.DenseConfig.gfl(locations="cell"), 17, (1, 2, 0.25)),
-    "dynamic_k": (ops.DenseConfig.rtmdet(locations="cell"), 17, (1, 2, 0.25)),
+    "task_aligned": (ops.DenseConfig.yolo(full_reach=True), 16, (2, 7.5, 1.5)),
+    "atss": (ops.DenseConfig.gfl(locations="cell", full_reach=True), 17, (1, 2, 0.25)),
+    "dynamic_k": (ops.DenseConfig.rtmdet(locations="cell", full_reach=True), 17, (1, 2, 0.25)),
 }
 each_preset = pytest.mark.parametrize("preset", PUBLISHED)
 
@@ -56,8 +57,8 @@ def test_the_losses_are_the_rules_times_their_gains(preset, device):
 def test_a_detection_is_the_mean_of_its_bins_and_scores_its_class(device):
     model = toy.model(classes=1, preset="task_aligned", single_level=16).to(device)
     odds = torch.zeros(4, 16)
-    odds[:, 0] = torch.tensor([7, 3, 4, 15])  # against 1 for a whole stride: 2, 4, 3.2 and 1 px
-    odds[:, 1] = 1
+    odds[:, 1] = torch.tensor([7, 3, 4, 15])  # against 1 for a whole stride: 2, 4, 3.2 and 1 px
+    odds[:, 2] = 1
     predictors = (model.head.regression_head.bbox_reg, model.head.classification_head.cls_logits)
     for predictor, bias in zip(predictors, (odds.log().clamp(min=-50), torch.tensor(0.3).logit())):
         nn.init.zeros_(predictor.weight)
@@ -66,6 +67,20 @@ def test_a_detection_is_the_mean_of_its_bins_and_scores_its_class(device):
     expected = [[x - 2, y - 4, x + 3.2, y + 1] for x in (8, 24) for y in (8, 24)]
     assert_agree(torch.tensor(sorted(found["boxes"].tolist())), torch.tensor(expected))
     assert_agree(found["scores"], torch.full((4,), 0.3))
+
+
+def test_a_box_that_negative_distances_turn_inside_out_is_dropped():
+    model = toy.model(classes=1, preset="task_aligned", single_level=16)
+    nn.init.constant_(model.head.classification_head.cls_logits.bias, 3)
+    model.head.regression_head.bbox_reg.bias.data.view(4, 16)[:, 0] = 50
+    [detections] = model.predict(Batch.from_lists([torch.rand(3, 32, 32)])).to_list()
+    assert len(detections["boxes"]) == 0
+
+
+def test_a_config_from_before_full_reach_keeps_its_bins():
+    values = models.configure("fcos_tiny", 1, preset="task_aligned").to_dict()
+    del values["dense"]["full_reach"]
+    assert config_from_dict(values).dense.first_bin == 0
 
 
 @each_preset
@@ -85,10 +100,10 @@ def test_analyze_assigns_as_an_untrained_model_would(preset, device):
 
 
 def test_the_analyze_command_follows_the_preset(tmp_path, capsys):
-    """The second box holds no location, and only the task-aligned rule reaches outside a small box."""
+    """The second box holds no location, and only the dynamic-k rule's pool offers it others."""
     write(tmp_path, {"labels.json": coco_of([[[20, 20, 50, 40], [101, 101, 6, 6]]], (240, 320))})
     pytest.importorskip("pydantic")
-    for preset, missed in (("task_aligned", 0), ("atss", 1), ("dynamic_k", 0)):
+    for preset, missed in (("task_aligned", 1), ("atss", 1), ("dynamic_k", 0)):
         assert main(["analyze", "--data", str(tmp_path), "--preset", preset, "--min-size", "240", "--json"]) == 0
         assert json.loads(capsys.readouterr().out)["missed"] == missed, preset
 

@@ -4,31 +4,40 @@ from __future__ import annotations
 
 import argparse
 
-from tridet import models
+from tridet import models, training
 from tridet.cli.output import print_json, print_line, print_table
 from tridet.data import load_dataset
 from tridet.evaluation import Analysis, analyze, assigner_of, choose_input_size
 from tridet.models.presets import PRESETS
 from tridet.runtime.devices import choose_device
-from tridet.training.progress import Reporter
+from tridet.runtime.reporter import Reporter
 
 _LISTED = 10
 _ADVICE = {
     "small": "are too small for any location or anchor; a larger --min-size may help",
     "duplicate": "nearly equal another box, which takes their place; they may be duplicates",
-    "hidden": "get no location or anchor, because other boxes or the image's border take them all",
+    "thin": "are too thin for the level that takes boxes of their length; --preset task_aligned assigns them",
+    "long": "are longer than the head's bins reach; a smaller --max-size may help",
+    "border": "have only anchors that cross the image's border, which this model ignores",
+    "hidden": "get no location or anchor, because other boxes take them all",
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--data", required=True, metavar="PATH", help="the data set's folder or annotation file")
+    parser.add_argument(
+        "--data",
+        action="append",
+        required=True,
+        metavar="PATH",
+        help="a data set's folder or annotation file; repeatable",
+    )
     parser.add_argument("--train-split", nargs="+", default=(), metavar="NAME", help="default: train")
     parser.add_argument("--val-split", metavar="NAME", help="default: val")
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out missing and damaged images")
     parser.add_argument(
         "--model", default=models.DEFAULT_MODEL, metavar="NAME", help="default: %(default)s, as in train"
     )
-    parser.add_argument("--preset", metavar="NAME", help=f"for FCOS: {', '.join(PRESETS)} (default: improved)")
+    parser.add_argument("--preset", metavar="NAME", help=f"for FCOS: {', '.join(PRESETS)} (default: as in train)")
     parser.add_argument("--single-level", type=int, metavar="STRIDE", help="one level that takes boxes of every size")
     parser.add_argument("--min-size", type=int, metavar="N", help="images' short side (default: as in train)")
     parser.add_argument("--max-size", type=int, metavar="N", help="the limit on their long side (default: the model's)")
@@ -38,7 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     sizes = {name: size for name in ("min_size", "max_size") if (size := getattr(arguments, name)) is not None}
-    config = models.configure(arguments.model, 1, preset=arguments.preset, **sizes)
+    preset = arguments.preset or training.configure(model=arguments.model).preset
+    config = models.configure(arguments.model, 1, preset=preset, **sizes)
     if arguments.single_level is not None and arguments.single_level < 1:
         raise ValueError(f"--single-level takes a stride in pixels, such as 16, got {arguments.single_level}")
     device = choose_device(arguments.device)
@@ -65,13 +75,14 @@ def run(arguments: argparse.Namespace) -> None:
             progress=progress,
         )
     if arguments.json:
-        model = {"model": config.name, "min_size": config.min_size, "max_size": config.max_size}
+        model = {"model": config.name, "preset": preset, "min_size": config.min_size, "max_size": config.max_size}
         print_json(analysis.to_dict() | model | {"format": dataset.format, "sources": dataset.sources, "notes": notes})
     else:
         for line in dataset.describe():
             print_line(line)
         print_line()
-        _print(analysis, f"{config.name} at {config.min_size} by at most {config.max_size} px")
+        name = config.name if preset is None else f"{config.name}, {preset} preset,"
+        _print(analysis, f"{name} at {config.min_size} by at most {config.max_size} px")
 
 
 def _print(analysis: Analysis, model: str) -> None:

@@ -131,12 +131,19 @@ class DenseConfig(_Checked):
     box_weight: Literal["quality", "top_probability", "one"] = "quality"  # the box losses are over its sum
     distribution_gap: float = field(default=0.01, metadata={"gt": 0, "le": 1})  # from a target to the last bin
     l1_loss: bool = False  # add an L1 loss on distances without bins, as shares of the image's sides
+    # The bins start at -1 stride, and a box claims only locations from which they can describe it.
+    full_reach: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.assigner, Assigner):
             names = ", ".join(kind.__name__ for kind in get_args(Assigner))
             raise TypeError(f"assigner must be one of {names}, got {self.assigner!r}")
+
+    @property
+    def first_bin(self) -> int:
+        """The distance that a side's first bin stands for, in strides."""
+        return -1 if self.full_reach else 0
 
     @classmethod
     def yolo(cls, one_to_one: bool = False, **changes: Any) -> DenseConfig:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tridet import ops
@@ -16,7 +18,15 @@ from tridet.ops.detections.nms import keep_detections
 
 # An untrained distribution head predicts this many strides on each side. The task-aligned and dynamic-k rules need
 # first boxes that overlap the objects well, and with even odds on every bin they would be too large for small ones.
-INITIAL_DISTANCE = 1.5
+_INITIAL_DISTANCE = 1.5
+_NEGATIVE_BIN_ODDS = 0.01  # against the bin of 0 strides. Only thin boxes need a negative distance.
+
+
+def initial_bin_logits(bins: int, first_bin: int) -> Tensor:
+    """[4 * bins]: for each side, a geometric distribution whose mean is about `_INITIAL_DISTANCE`."""
+    distances = torch.arange(first_bin, first_bin + bins)
+    log_ratio = math.log(_INITIAL_DISTANCE / (1 + _INITIAL_DISTANCE))
+    return torch.where(distances < 0, math.log(_NEGATIVE_BIN_ODDS), log_ratio * distances).repeat(4)
 
 
 def fcos_candidates(
@@ -29,8 +39,12 @@ def fcos_candidates(
     *,
     padded_size: Sequence[int] | None = None,
     in_strides: bool = False,
+    signed: bool = False,
 ) -> Candidates:
-    """Threshold, top-k, decoding and clipping. The arguments are those of `ops.fcos_loss`."""
+    """Threshold, top-k, decoding and clipping. The arguments are those of `ops.fcos_loss`.
+
+    With `signed`, distances may be negative, and a box that they turn inside out is dropped.
+    """
     check_fcos_outputs(class_logits, distances, centerness_logits)
     shapes = [level.shape[2:] for level in class_logits]
     levels = config.levels(shapes, strides, padded_size, in_strides)
@@ -43,6 +57,7 @@ def fcos_candidates(
         anchors,
         image_sizes,
         centerness_logits=centerness_logits,
+        min_size=0.0 if signed else -math.inf,
         per_level=config.candidates_per_level,
         scoring=Scoring(config.score_threshold, config.threshold_on, square_root=config.sqrt_score),
     )

@@ -5,23 +5,41 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch import Tensor
 from torchvision.ops import box_iou
 
 from tridet.core.structures import IGNORED, Targets, real_rows
 from tridet.data import Dataset, Split
 from tridet.data.loading.batches import padded_targets
 from tridet.data.loading.sampling import BatchPlan, evaluation_plans, padded, resized
-from tridet.evaluation.assigners import Assigned, Assigner, FCOSAssigner, too_small
+from tridet.evaluation.assigners import (
+    AnchorAssigner,
+    Assigned,
+    Assigner,
+    FCOSAssigner,
+    is_elongated,
+    too_long,
+    too_small,
+)
 
 _IMAGES_AT_ONCE = 8
 _DUPLICATE_IOU = 0.8
 _PERCENTILES = {"min": 0, "p10": 10, "median": 50, "p90": 90, "max": 100}
+
+Cause = Literal[
+    "duplicate",  # a box that nearly equals it takes its place
+    "small",  # it slips through the finest grid, or shares its few cells with a neighbour
+    "thin",  # it lies between the rows or columns of the level that takes boxes of its length
+    "long",  # its ends are beyond the head's bins on every level
+    "border",  # its anchors cross the image's border, and are ignored
+    "hidden",  # other boxes take all of its locations or anchors
+]
 
 
 @dataclass(frozen=True)
@@ -33,8 +51,7 @@ class MissedObject:
     name: str  # of its class
     box: list[float]  # xyxy, in the image's own pixels
     input_size: list[float]  # width and height as the model sees it
-    # A box that nearly equals it takes its place; it is too small or thin for the grid; or other boxes cover it.
-    cause: Literal["duplicate", "small", "hidden"]
+    cause: Cause
 
 
 @dataclass(frozen=True)
@@ -81,7 +98,7 @@ def analyze(
         raise ValueError(f"min_size and max_size must be at least 1, got {min_size} and {max_size}")
     splits = [data] if isinstance(data, Split) else list(_each_image_once(data))
     counts = np.concatenate([split.object_counts() for split in splits])
-    tally = _Tally(assigner.strides, np.zeros(len(assigner.strides), np.int64))
+    tally = _Tally(assigner, np.zeros(len(assigner.strides), np.int64))
     done = 0
     total = int((counts > 0).sum())
     for split in splits:
@@ -128,7 +145,7 @@ def analyze(
 
 @dataclass
 class _Tally:
-    strides: Sequence[int]
+    assigner: Assigner
     per_level: np.ndarray
     ambiguous: int = 0
     contested: int = 0
@@ -158,9 +175,24 @@ class _Tally:
                 name=split.classes[int(targets.labels[slot, row])],
                 box=box.round(2).tolist(),
                 input_size=extent.round(1).tolist(),
-                cause="duplicate" if is_duplicate else "small" if too_small(extent.min(), self.strides) else "hidden",
+                cause="duplicate" if is_duplicate else self._cause(targets.boxes[slot, row], plan, slot),
             )
             self.missed.append(missed)
+
+    def _cause(self, box: Tensor, plan: BatchPlan, slot: int) -> Cause:
+        """Why a box that has no duplicate was missed. Other boxes are to blame only if it is assigned without them."""
+        shorter, longer = sorted((box[2:] - box[:2]).tolist())
+        is_small = too_small(shorter, self.assigner.strides)
+        if too_long(longer, self.assigner):
+            return "long"
+        if shorter < min(self.assigner.strides) or (is_small and not is_elongated(shorter, longer)):
+            return "small"
+        alone = Targets.from_list([{"boxes": box[None], "labels": torch.zeros(1, dtype=torch.int64)}])
+        if (self.assigner(alone, torch.tensor([plan.sizes[slot]]), plan.shape).box_index >= 0).any():
+            return "small" if is_small else "hidden"
+        if isinstance(self.assigner, AnchorAssigner) and self.assigner.config.ignore_border:
+            return "border"
+        return "thin"
 
 
 def _each_image_once(dataset: Dataset) -> Iterator[Split]:

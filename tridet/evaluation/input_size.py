@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import bisect
+from collections import Counter
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tridet.core.dense_config import TaskAligned
 from tridet.data import Dataset, Split
 from tridet.data.loading.sampling import SIZE_DIVISOR, resized
-from tridet.evaluation.analysis import analyze
-from tridet.evaluation.assigners import DenseAssigner, DetectorConfig, FCOSAssigner, assigner_of, too_small
+from tridet.evaluation.analysis import MissedObject, analyze
+from tridet.evaluation.assigners import DetectorConfig, assigner_of, is_elongated, too_long, too_small
 
 ENOUGH_RECALL = 0.95
 LARGEST_MIN_SIZE = 1344
@@ -32,6 +31,11 @@ class InputSize(NamedTuple):
     note: str | None  # None where the model's own size will do
 
 
+class _Trial(NamedTuple):
+    size: InputSize
+    misshapen: int  # the objects that are missed for being too long or too thin, which no size cures
+
+
 def choose_input_size(data: Dataset | Split, config: DetectorConfig, max_size: int | None = None) -> InputSize:
     """The smallest size, from the model's own up, that reaches 95% of the training objects and half of each class.
 
@@ -44,45 +48,51 @@ def choose_input_size(data: Dataset | Split, config: DetectorConfig, max_size: i
     boxes = np.bincount(sample.labels[sample.is_object()], minlength=len(sample.classes))
 
     @cache
-    def trial(min_size: int) -> InputSize:
+    def trial(min_size: int) -> _Trial:
         sized = config.with_size(min_size, max_size)
-        lost = _lost_per_class(sample, sized)
+        missed_objects = _missed_objects(sample, sized)
+        small = Counter(missed.name for missed in missed_objects if missed.cause == "small")
+        lost = np.array([small[name] for name in sample.classes])
         recall = float(1 - lost.sum() / max(1, boxes.sum()))
         loses_a_class = ((boxes >= _BOXES_OF_A_CLASS) & (boxes - lost < _ENOUGH_CLASS_RECALL * boxes)).any()
-        return InputSize(min_size, sized.max_size, recall, recall >= ENOUGH_RECALL and not loses_a_class, None)
+        size = InputSize(min_size, sized.max_size, recall, recall >= ENOUGH_RECALL and not loses_a_class, None)
+        return _Trial(size, misshapen=sum(missed.cause in ("long", "thin") for missed in missed_objects))
 
-    own = trial(config.min_size)
-    if own.enough:
-        return own
-    larger = range((own.min_size // SIZE_DIVISOR + 1) * SIZE_DIVISOR, LARGEST_MIN_SIZE + 1, SIZE_DIVISOR)
-    sizes = [own.min_size, *larger]
-    found = trial(sizes[bisect.bisect_left(sizes, True, hi=len(sizes) - 1, key=lambda size: trial(size).enough)])
-    if found.enough:
-        note = f"the objects are small: the model can learn {_reach(own)}, so the size is raised, to {_reach(found)}"
-    else:
-        remedy = "Cut the images into tiles" if max_size is None else "Raise --max-size"
-        note = (
-            f"too many objects, or most of a class, are too small: the model can learn only {_reach(found)}. "
-            f"{remedy}, or choose a size yourself with --min-size"
-        )
-    return found._replace(note=note)
+    def is_enough(min_size: int) -> bool:
+        return trial(min_size).size.enough
 
-
-def _reach(size: InputSize) -> str:
-    return f"{size.recall:.0%} of them at {size.min_size} by at most {size.max_size} px"
+    default = chosen = trial(config.min_size)
+    notes = []
+    if not default.size.enough:
+        larger = range((config.min_size // SIZE_DIVISOR + 1) * SIZE_DIVISOR, LARGEST_MIN_SIZE + 1, SIZE_DIVISOR)
+        sizes = [config.min_size, *larger]
+        chosen = trial(sizes[bisect.bisect_left(sizes, True, hi=len(sizes) - 1, key=is_enough)])
+        notes.append(_size_note(default.size, chosen.size, max_size))
+    if chosen.misshapen > (1 - ENOUGH_RECALL) * boxes.sum():
+        notes.append("many objects are too long or too thin for this model to learn: `tridet analyze` lists them")
+    return chosen.size._replace(note="; ".join(notes) or None)
 
 
-def _lost_per_class(split: Split, config: DetectorConfig) -> NDArray[np.int64]:
-    """How many objects of each class are too small to be assigned. Only images with such candidates are tried."""
+def _size_note(default: InputSize, chosen: InputSize, max_size: int | None) -> str:
+    if chosen.enough:
+        return f"many objects are too small at {_pixels(default)}, so the size is raised to {_pixels(chosen)}"
+    remedy = "Cut the images into tiles" if max_size is None else "Raise --max-size"
+    return (
+        f"too many objects, or most of a class, are too small even at {_pixels(chosen)}. "
+        f"{remedy}, or choose a size yourself with --min-size"
+    )
+
+
+def _pixels(size: InputSize) -> str:
+    return f"{size.min_size} by at most {size.max_size} px"
+
+
+def _missed_objects(split: Split, config: DetectorConfig) -> list[MissedObject]:
+    """The objects that the assignment misses, in those images that have a box of a doubtful size or shape."""
     images = split.box_images()
     scales = (resized(split.sizes, config.min_size, config.max_size) / split.sizes)[images, ::-1]
-    extents = (split.boxes[:, 2:] - split.boxes[:, :2]) * scales
-    candidates = split.subset(np.unique(images[too_small(extents.min(axis=1), config.strides)]))
+    shorter, longer = np.sort((split.boxes[:, 2:] - split.boxes[:, :2]) * scales, axis=1).T
     assigner = assigner_of(config)
-    if isinstance(assigner, DenseAssigner) and isinstance(assigner.config.assigner, TaskAligned):
-        # That rule gives a tiny box locations outside it, and no distances from there can describe the box.
-        assigner = FCOSAssigner(config.strides)
-    found = analyze(candidates, min_size=config.min_size, max_size=config.max_size, assigner=assigner)
-    label_of = {name: label for label, name in enumerate(split.classes)}
-    lost = [label_of[missed.name] for missed in found.missed_objects if missed.cause == "small"]
-    return np.bincount(np.array(lost, dtype=np.int64), minlength=len(split.classes))
+    doubtful = too_small(shorter, config.strides) | is_elongated(shorter, longer) | too_long(longer, assigner)
+    tried = split.subset(np.unique(images[doubtful]))
+    return analyze(tried, min_size=config.min_size, max_size=config.max_size, assigner=assigner).missed_objects

@@ -12,10 +12,11 @@ from torchvision.models.detection.fcos import FCOSClassificationHead, FCOSRegres
 
 from tridet import ops
 from tridet.core.structures import Batch
-from tridet.detection.dense import INITIAL_DISTANCE, fcos_candidates
+from tridet.detection.dense import fcos_candidates, initial_bin_logits
 from tridet.fusion.heads import fcos_outputs
 from tridet.models.config import FCOSModelConfig
 from tridet.models.detector import Detector, targets_of
+from tridet.models.presets import DenseHeadConfig
 from tridet.ops.detections.candidates import Candidates
 
 # How likely a location is to be an object at first. Nothing damps the background's cross-entropy, as a focal loss does,
@@ -23,12 +24,10 @@ from tridet.ops.detections.candidates import Candidates
 _BCE_PRIOR = 2e-3
 
 
-def _distribution_predictor(channels: int, bins: int) -> nn.Conv2d:
-    """Each side starts as a geometric distribution whose mean is `INITIAL_DISTANCE`."""
-    predictor = nn.Conv2d(channels, 4 * bins, kernel_size=3, padding=1)
+def _distribution_predictor(channels: int, dense: DenseHeadConfig) -> nn.Conv2d:
+    predictor = nn.Conv2d(channels, 4 * dense.bins, kernel_size=3, padding=1)
     nn.init.normal_(predictor.weight, std=0.01)
-    log_ratio = math.log(INITIAL_DISTANCE / (1 + INITIAL_DISTANCE))
-    predictor.bias = nn.Parameter(log_ratio * torch.arange(bins).repeat(4))
+    predictor.bias = nn.Parameter(initial_bin_logits(dense.bins, dense.first_bin))
     return predictor
 
 
@@ -48,7 +47,7 @@ class Head(nn.Module):
             self.regression_head.bbox_ctrness = None
         self.has_bins = config.dense is not None
         if config.dense is not None:
-            self.regression_head.bbox_reg = _distribution_predictor(channels, config.dense.bins)
+            self.regression_head.bbox_reg = _distribution_predictor(channels, config.dense)
             for layer in (*self.classification_head.conv, *self.regression_head.conv):
                 if isinstance(layer, nn.Conv2d):  # weights as small as FCOS's are soon swamped by their first updates
                     nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
@@ -112,8 +111,9 @@ class FCOS(Detector):
     def candidates(self, batch: Batch) -> Candidates:
         features, padded_size = self.features(batch)
         logits, distances, centerness = self.head(features)
-        if self.head.has_bins:
-            distances = ops.expected_distances(distances)
+        dense = self.config.dense
+        if dense is not None:
+            distances = ops.expected_distances(distances, dense.first_bin)
         return fcos_candidates(
             logits,
             distances,
@@ -123,4 +123,5 @@ class FCOS(Detector):
             self.config.fcos,
             padded_size=padded_size,
             in_strides=self.in_strides,
+            signed=dense is not None and dense.full_reach,
         )

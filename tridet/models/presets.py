@@ -9,13 +9,13 @@ from typing import Any, get_args
 from tridet.core import fcos_config
 from tridet.core.dense_config import Assigner, DenseConfig
 from tridet.core.fcos_config import FCOSConfig
-from tridet.ops.dense.inputs import MOST_BINS
+from tridet.ops.dense.inputs import LEAST_SIGNED_BINS, MOST_BINS
 from tridet.runtime.settings import NOT_NEGATIVE
 
 
 @dataclass(frozen=True, kw_only=True)
 class DenseHeadConfig(DenseConfig):
-    """A head that predicts each side as a distribution over 0 to `bins - 1` strides, and the gains of its losses."""
+    """A head that predicts each side as a distribution over `bins` whole strides, and the gains of its losses."""
 
     bins: int = field(default=17, metadata={"ge": 2, "le": MOST_BINS})
     class_gain: float = field(default=1.0, metadata=NOT_NEGATIVE)
@@ -26,6 +26,8 @@ class DenseHeadConfig(DenseConfig):
         super().__post_init__()
         if self.locations != "cell" or self.l1_loss or getattr(self.assigner, "one_to_one", False):
             raise ValueError("the FCOS models need dense.locations='cell', and have no l1_loss or one_to_one head")
+        if self.full_reach and self.bins < LEAST_SIGNED_BINS:
+            raise ValueError(f"dense.full_reach needs at least {LEAST_SIGNED_BINS} bins, got {self.bins}")
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> DenseHeadConfig:
@@ -37,10 +39,10 @@ class DenseHeadConfig(DenseConfig):
 
 DENSE_PRESETS = {
     "task_aligned": DenseHeadConfig(
-        **vars(DenseConfig.yolo()), bins=16, class_gain=2.0, box_gain=7.5, distribution_gain=1.5
+        **vars(DenseConfig.yolo(full_reach=True)), bins=16, class_gain=2.0, box_gain=7.5, distribution_gain=1.5
     ),
-    "atss": DenseHeadConfig(**vars(DenseConfig.gfl(locations="cell"))),
-    "dynamic_k": DenseHeadConfig(**vars(DenseConfig.rtmdet(locations="cell"))),
+    "atss": DenseHeadConfig(**vars(DenseConfig.gfl(locations="cell", full_reach=True))),
+    "dynamic_k": DenseHeadConfig(**vars(DenseConfig.rtmdet(locations="cell", full_reach=True))),
 }
 PRESETS = (*fcos_config.PRESETS, *DENSE_PRESETS)
 

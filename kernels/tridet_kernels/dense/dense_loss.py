@@ -54,16 +54,22 @@ def _load_assignment(assigned: tl.tuple, at: tl.tuple, classes: tl.tensor) -> tl
 
 
 @triton.jit
-def _iou_loss(sides: tl.tuple, box: tl.tuple, at: tl.tuple, KIND: tl.constexpr) -> tl.tuple:
+def _iou_loss(sides: tl.tuple, box: tl.tuple, at: tl.tuple, first_bin: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
     """[N] losses, and their [N, 4] slopes in the distances."""
-    x1, y1, x2, y2 = around_origin(as_box(sides.distances), at.unit)
+    x1, y1, x2, y2 = around_origin(as_box(sides.distances + first_bin), at.unit)
     loss, by_box = iou_loss((at.x + x1, at.y + y1, at.x + x2, at.y + y2), box, 1e-7, KIND)
     return loss, as_rows(around_origin(by_box, at.unit))
 
 
 @triton.jit
 def _side_loss(
-    sides: tl.tuple, box: tl.tuple, at: tl.tuple, pyramid: tl.tuple, gap: tl.tensor, BINS: tl.constexpr
+    sides: tl.tuple,
+    box: tl.tuple,
+    at: tl.tuple,
+    pyramid: tl.tuple,
+    gap: tl.tensor,
+    first_bin: tl.tensor,
+    BINS: tl.constexpr,
 ) -> tl.tuple:
     """Distribution focal loss, or L1 if there are no bins: [N] means over the sides, and [N, 4, bins] slopes."""
     wanted = as_rows(side_distances(box, at))
@@ -75,7 +81,7 @@ def _side_loss(
         losses = error / extent
         slopes = (sign * at.unit / extent)[:, :, None]
     else:
-        target = wanted / at.unit
+        target = wanted / at.unit - first_bin
         target = tl.where(target < 0, 0.0, tl.where(target > BINS - 1 - gap, BINS - 1 - gap, target))
         shares = tl.maximum(1 - tl.abs(target[:, :, None] - bin_numbers(BINS)), 0.0)  # of its two neighbours
         losses = -tl.sum(tl.where(shares > 0, shares * sides.log_p, 0.0), 2)
@@ -98,6 +104,7 @@ def dense_loss_kernel(
     classes: tl.int32,
     focal: tl.tuple,
     gap: tl.tensor,
+    first_bin: tl.tensor,
     GAMMA: tl.constexpr,
     CLASS_LOSS: tl.constexpr,
     BOX_LOSS: tl.constexpr,
@@ -127,8 +134,8 @@ def dense_loss_kernel(
     weights = tl.zeros((), tl.float32)
     if tl.max(((label != BACKGROUND) | (quality != quality)).to(tl.int32)) > 0:
         sides = load_sides(distances, at, positive, BINS, DISTANCES_LAST)
-        box_loss, _ = _iou_loss(sides, box, at, BOX_LOSS)
-        side_loss, _ = _side_loss(sides, box, at, pyramid, gap, BINS)
+        box_loss, _ = _iou_loss(sides, box, at, first_bin, BOX_LOSS)
+        side_loss, _ = _side_loss(sides, box, at, pyramid, gap, first_bin, BINS)
         malformed = (label < IGNORED) | ((label >= 0) & ~positive)
         class_sum += tl.sum(tl.where(malformed, float("nan"), 0.0))
         class_sum += class_corrections(
@@ -158,6 +165,7 @@ def dense_loss_backward_kernel(
     classes: tl.int32,
     focal: tl.tuple,
     gap: tl.tensor,
+    first_bin: tl.tensor,
     GAMMA: tl.constexpr,
     CLASS_LOSS: tl.constexpr,
     BOX_LOSS: tl.constexpr,
@@ -175,12 +183,12 @@ def dense_loss_backward_kernel(
             tl.store(pointers, 0.0, mask)
         else:
             sides = load_sides(distances, at, positive, BINS, DISTANCES_LAST)
-            _, by_distance = _iou_loss(sides, box, at, BOX_LOSS)
+            _, by_distance = _iou_loss(sides, box, at, first_bin, BOX_LOSS)
             slopes = (by_distance * sum_gradient(upstream, divisors, 1))[:, :, None]
             if BINS > 1:
                 slopes *= sides.p * (bin_numbers(BINS) - sides.distances[:, :, None])  # the slope of the mean
             if len(upstream) == 3:
-                _, side_slopes = _side_loss(sides, box, at, pyramid, gap, BINS)
+                _, side_slopes = _side_loss(sides, box, at, pyramid, gap, first_bin, BINS)
                 slopes += side_slopes * sum_gradient(upstream, divisors, 2)
             weight = tl.load(box_weights + at.position, positive, 0.0)[:, None, None]
             tl.store(pointers, tl.where(positive[:, None, None], slopes * weight, 0.0), mask)
@@ -203,6 +211,7 @@ def _plan(
     class_loss: Any,
     box_loss: str,
     distribution_gap: float,
+    first_bin: float,
     **_: object,
 ) -> tuple[int, dict[str, Any]]:
     """The number of programs, and the arguments that both kernels share."""
@@ -220,6 +229,7 @@ def _plan(
         "length": length,
         "classes": classes,
         "gap": distribution_gap,
+        "first_bin": first_bin,
         "CLASS_LOSS": class_loss.kind,
         "BOX_LOSS": box_loss,
         "BINS": bins,

@@ -1,4 +1,4 @@
-"""A head's distances to the four sides: plain (BINS is 1), or as logits for 0, 1, 2, ... strides."""
+"""A head's distances to the four sides: plain (BINS is 1), or as logits for whole strides from `first_bin` up."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def locations_per_program(bins: int) -> int:
 class Sides(NamedTuple):
     """N locations' predictions. The last axis is padded to a power of two."""
 
-    distances: tl.tensor  # [N, 4] in strides
+    distances: tl.tensor  # [N, 4] in strides, counted from the first bin
     p: tl.tensor  # [N, 4, bins]: each side's softmax
     log_p: tl.tensor
 
@@ -77,19 +77,24 @@ def expected_distances_kernel(
     pyramid: tl.tuple,
     blocks: tl.int32,
     length: tl.int32,
+    first_bin: tl.tensor,
     BINS: tl.constexpr,
     CHANNELS_LAST: tl.constexpr,
     LOCATIONS: tl.constexpr,
 ) -> None:
-    """out[side] = the sum over k of k * softmax(distances[side])[k]."""
+    """out[side] = first_bin + the sum over k of k * softmax(distances[side])[k]."""
     at = own_locations(pyramid, blocks, length, LOCATIONS)
     sides = load_sides(distances, at, at.exists, BINS, CHANNELS_LAST)
     first, _ = first_channel(out, at, 4, True)
-    tl.store(first[:, None] + tl.arange(0, 4)[None, :], sides.distances, at.exists[:, None])
+    tl.store(first[:, None] + tl.arange(0, 4)[None, :], sides.distances + first_bin, at.exists[:, None])
 
 
 def expected_distances(
-    out: Sequence[torch.Tensor], distances: Sequence[torch.Tensor], levels: tuple[Any, ...] | None = None
+    out: Sequence[torch.Tensor],
+    distances: Sequence[torch.Tensor],
+    levels: tuple[Any, ...] | None = None,
+    *,
+    first_bin: float,
 ) -> None:
     """Fill per-level maps; or, given the `levels`, one [B, L, 4]."""
     levels = levels or tuple([_Shape(level.shape[2] if level.dim() == 4 else 1, level.shape[-1]) for level in out])
@@ -102,6 +107,7 @@ def expected_distances(
         pyramid,
         blocks,
         length,
+        first_bin,
         BINS=channels // 4,
         CHANNELS_LAST=is_channels_last(distances),
         LOCATIONS=block,

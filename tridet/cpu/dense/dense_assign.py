@@ -15,6 +15,7 @@ from tridet.core.structures import Assignment
 from tridet.reference.dense import dense_assign as reference
 from tridet.reference.dense.assigners import Head, Settings
 from tridet.reference.dense.dense_assign import Objects
+from tridet.reference.dense.reach import Reach
 
 PAIRS_AT_ONCE = 2**17  # of a box and a location, per thread
 
@@ -53,6 +54,7 @@ def dense_assign(
     ends: Tensor,
     *,
     levels: Sequence[Level],
+    reach: Reach | None,
     **fields: Any,
 ) -> Assignment:
     settings = SimpleNamespace(**fields)
@@ -60,5 +62,6 @@ def dense_assign(
     for image, (start, end) in enumerate(zip(starts.tolist(), ends.tolist())):
         rows = slice(start, end) if start < end else slice(1)  # an empty image borrows a row that is not its own
         objects = reference.objects_of(boxes[rows], labels[rows], start < end, logits[0].shape[1])
-        images.append(_assign_image(reference.head_of(image, logits, distances, objectness, levels), objects, settings))
+        head = reference.head_of(image, logits, distances, objectness, levels, reach)
+        images.append(_assign_image(head, objects, settings))
     return reference.stacked(images)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tridet.core.dense_config import Assigner, DenseConfig, DynamicK
+from tridet.core.dense_config import DenseConfig, DynamicK
 from tridet.core.levels import Level, count_locations
 from tridet.core.structures import Assignment, FlatTargets, TargetsLike
 from tridet.cpu.dense import dense_assign as cpu
@@ -33,13 +33,16 @@ _dense_assign = Op(
 )
 
 
-def assign(inputs: Inputs, assigner: Assigner, objectness: Sequence[Tensor] = ()) -> Assignment:
+def assign(inputs: Inputs, config: DenseConfig, objectness: Sequence[Tensor] = ()) -> Assignment:
     logits, distances, objectness = (
         [level.detach() for level in head] for head in (inputs.logits, inputs.distances, objectness)
     )
+    bins = distances[0].shape[1] // 4
+    reach = (float(config.first_bin), float(config.first_bin + bins - 1)) if config.full_reach else None
+    assigner = config.assigner
     # PyTorch 2.11 cannot compile `vars(assigner)`.
     options = {name: getattr(assigner, name) for name in type(assigner).__dataclass_fields__}
-    return _dense_assign(logits, distances, objectness, *inputs.rows, levels=inputs.levels, **options)
+    return _dense_assign(logits, distances, objectness, *inputs.rows, levels=inputs.levels, reach=reach, **options)
 
 
 def dense_assign(
@@ -71,7 +74,7 @@ def dense_assign(
     inputs = checked_inputs(class_logits, distances, targets, strides, config, level_shapes)
     assigner = config.assigner
     if objectness is None:
-        return assign(inputs, assigner)
+        return assign(inputs, config)
     if not isinstance(assigner, DynamicK) or assigner.class_cost != "bce":
         raise ValueError(f'only DynamicK(class_cost="bce") uses objectness, but the assigner is {assigner}')
-    return assign(inputs, assigner, as_head("objectness", objectness, 1, inputs.logits))
+    return assign(inputs, config, as_head("objectness", objectness, 1, inputs.logits))

@@ -109,7 +109,7 @@ def dense_loss(
     if class_weights is not None:
         check_tensor("class_weights", class_weights, first.shape[1:2], first)
         class_weights = class_weights.detach().to(torch.promote_types(first.dtype, torch.float32)).contiguous()
-    assignment = assign(inputs, config.assigner) if assignment is None else _checked_assignment(assignment, inputs)
+    assignment = assign(inputs, config) if assignment is None else _checked_assignment(assignment, inputs)
     labels = assignment.labels
     if ignored is not None:
         check_tensor("ignored", ignored, labels.shape, first)
@@ -130,6 +130,7 @@ def dense_loss(
         box_loss=config.box_loss,
         box_weight=config.box_weight,
         distribution_gap=float(config.distribution_gap),
+        first_bin=float(config.first_bin),
         l1_loss=config.l1_loss,
     )
     names = ("classification", "bbox_regression", "l1" if config.l1_loss else "distribution")

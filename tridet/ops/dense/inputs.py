@@ -16,6 +16,7 @@ from tridet.ops.dense.group_rows import Rows, group_rows
 from tridet.ops.layout import dense_layout
 
 MOST_BINS = 64
+LEAST_SIGNED_BINS = 3  # -1, 0 and 1 stride
 MOST_LOCATIONS = 2**24  # sizes reach the kernels as float32
 
 HeadLike = Sequence[Tensor] | Tensor
@@ -41,10 +42,14 @@ def as_head(name: str, head: HeadLike, channels: int | None = None, like: list[T
     return [head if head.is_contiguous() or head.mT.is_contiguous() else head.contiguous()]
 
 
-def check_bins(distances: Sequence[Tensor]) -> None:
+def check_bins(distances: Sequence[Tensor], first_bin: int) -> None:
     channels = distances[0].shape[1]
     if channels % 4 or not 4 <= channels <= 4 * MOST_BINS:
         raise ShapeError(f"distances need 4 channels, or 4 times up to {MOST_BINS} bins, got {channels}")
+    if first_bin and channels < 4 * LEAST_SIGNED_BINS:
+        raise ShapeError(
+            f"bins that start at {first_bin} need at least {LEAST_SIGNED_BINS} a side, got {channels // 4}"
+        )
 
 
 def check_integers(name: str, value: Tensor, shape: Sequence[int | str], like: Tensor) -> None:
@@ -79,7 +84,7 @@ def checked_inputs(
         raise TypeError(f"config must be a DenseConfig, got {type(config).__name__}")
     logits = as_head("class_logits", class_logits)
     sides = as_head("distances", distances, like=logits)
-    check_bins(sides)
+    check_bins(sides, config.first_bin)
     first = logits[0]
     if first.shape[0] == 0 or first.shape[1] == 0:
         raise ShapeError(f"class_logits need at least one image and one class, got {list(first.shape)}")

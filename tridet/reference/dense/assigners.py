@@ -17,6 +17,7 @@ from tridet.core.structures import BACKGROUND
 from tridet.reference.boxes.box_math import iou_and_penalty
 from tridet.reference.dense.class_loss import quality_focal
 from tridet.reference.dense.locations import around_origin, centerness, from_centre, is_inside, side_distances
+from tridet.reference.dense.reach import Reach, extent_of, reaches
 
 LEAST_LOG = -100.0  # where PyTorch's binary cross-entropy clamps
 
@@ -33,6 +34,7 @@ class Head(NamedTuple):
     strides: Tensor  # [L]
     levels: Sequence[Level]
     pool: Tensor  # [L]: whether any box admits the location
+    reach: Reach | None  # None where the rule takes no account of the bins
 
 
 class Bids(NamedTuple):
@@ -50,9 +52,27 @@ def _best(scores: Tensor, top_k: int, counts: Tensor | None = None) -> Tensor:
     return above | (tied & (tied.cumsum(1) <= counts - above.sum(1, keepdim=True)))
 
 
+def _is_inside(head: Head, boxes: Tensor, margin: float = 0.0, grown: Tensor | None = None) -> Tensor:
+    """[N, L]. A slender box counts as holding every location whose cell it overlaps. `grown` stands in for the box."""
+    margins: float | Tensor = margin
+    if head.reach is not None:
+        margins = torch.where(extent_of(boxes, head.levels, head.reach).slender, -0.5 * head.strides, margin)
+    return is_inside(boxes if grown is None else grown, head.points, margins)
+
+
+def _reaches(head: Head, boxes: Tensor) -> Tensor | bool:
+    """[N, L]: whether the location's bins can describe the box."""
+    if head.reach is None:
+        return True
+    extent = extent_of(boxes, head.levels, head.reach)
+    return reaches(side_distances(boxes, head.points), head.strides, extent, head.reach)
+
+
 def _overlap(head: Head, boxes: Tensor, kind: str = "iou") -> Tensor:
     """The IoU or CIoU of each location's predicted box with [N, 1, 4] or [L, 4] boxes; 0 if negative or NaN."""
     iou, penalty = iou_and_penalty(head.boxes, around_origin(side_distances(boxes, head.points)), kind)
+    if head.reach is not None and kind == "ciou":  # whose aspect term would leave a slender box no positive overlap
+        penalty = torch.where(extent_of(boxes, head.levels, head.reach).slender, 0, penalty)
     return (iou - penalty).nan_to_num(0, 0, 0).clamp(min=0)
 
 
@@ -71,7 +91,11 @@ def _atss_bids(head: Head, boxes: Tensor, labels: Tensor, atss: Settings) -> Bid
     count = candidates.sum(1, keepdim=True)
     mean = (shifted * candidates).sum(1, keepdim=True) / count
     variance = ((shifted - mean).square() * candidates).sum(1, keepdim=True) / (count - 1).clamp(min=1)
-    claims = candidates & (shifted >= mean + variance.sqrt()) & is_inside(boxes, head.points, atss.margin)
+    eligible = candidates & _is_inside(head, boxes, atss.margin) & _reaches(head, boxes)
+    claims = eligible & (shifted >= mean + variance.sqrt())
+    if head.reach is not None:  # a long box's best anchors may all be on levels that do not span it
+        is_stranded = extent_of(boxes, head.levels, head.reach).long & ~claims.any(1, keepdim=True)
+        claims = torch.where(is_stranded, eligible, claims)
     return Bids(claims, torch.where(claims, iou, -torch.inf))
 
 
@@ -95,8 +119,8 @@ def _grown(boxes: Tensor, below: float, to: float) -> Tensor:
 
 
 def _aligned_bids(head: Head, boxes: Tensor, labels: Tensor, aligned: Settings) -> Bids:
-    inside = is_inside(_grown(boxes, aligned.grow_below, aligned.grow_to), head.points, aligned.margin)
-    overlap = _overlap(head, boxes, aligned.overlap)
+    inside = _is_inside(head, boxes, aligned.margin, _grown(boxes, aligned.grow_below, aligned.grow_to))
+    overlap = _overlap(head, boxes, aligned.overlap) * _reaches(head, boxes)
     scores = _alignment(head.logits.T[labels], overlap, aligned)
     ranked = (scores > 0) & (inside | aligned.rank_outside)
     claims = _best(torch.where(ranked, scores, -torch.inf), aligned.top_k) & inside
@@ -130,7 +154,7 @@ def _is_central(head: Head, boxes: Tensor, radius: float) -> Tensor:
 
 def _dynamic_admits(head: Head, boxes: Tensor, dynamic: Settings) -> Tensor:
     central = _is_central(head, boxes, dynamic.radius)
-    inside = is_inside(boxes, head.points)
+    inside = _is_inside(head, boxes)
     return {"central": central, "inside": inside, "either": central | inside}[dynamic.pool]
 
 
@@ -157,10 +181,11 @@ def _prior(head: Head, boxes: Tensor, dynamic: Settings) -> Tensor:
 
 
 def _dynamic_bids(head: Head, boxes: Tensor, labels: Tensor, dynamic: Settings) -> Bids:
-    iou = _overlap(head, boxes) * head.pool
+    pool = head.pool & _reaches(head, boxes)
+    iou = _overlap(head, boxes) * pool
     cost = _class_cost(head, labels, iou, dynamic.class_cost) - dynamic.iou_weight * (iou + dynamic.eps).log()
     cost = cost + _prior(head, boxes, dynamic)
-    amounts = torch.where(head.pool & (cost < torch.inf), -cost, -torch.inf)
+    amounts = torch.where(pool & (cost < torch.inf), -cost, -torch.inf)
     top_k = min(dynamic.top_k, iou.shape[1])
     counts = iou.topk(top_k).values.sum(1, keepdim=True).long().clamp(1, top_k)
     return Bids(_best(amounts, top_k, counts), amounts)

@@ -14,6 +14,7 @@ from tridet.core.structures import BACKGROUND, IGNORED, Assignment
 from tridet.reference.dense.assigners import RULES, Bids, Head, Settings
 from tridet.reference.dense.expected_distances import expected_distances
 from tridet.reference.dense.locations import around_origin, as_rows, is_inside, per_location, points
+from tridet.reference.dense.reach import Reach
 
 
 class Objects(NamedTuple):
@@ -37,11 +38,12 @@ def head_of(
     distances: Sequence[Tensor],
     objectness: Sequence[Tensor],
     levels: Sequence[Level],
+    reach: Reach | None,
 ) -> Head:
     def own(maps: Sequence[Tensor]) -> list[Tensor]:
         return [level[image : image + 1] for level in maps]
 
-    predicted = as_rows(expected_distances(own(distances)), 4)[0]
+    predicted = as_rows(expected_distances(own(distances), first_bin=reach[0] if reach else 0.0), 4)[0]
     strides = per_location(levels, "unit", predicted)
     return Head(
         logits=as_rows(own(logits), logits[0].shape[1])[0].to(predicted.dtype),
@@ -51,6 +53,7 @@ def head_of(
         strides=strides,
         levels=levels,
         pool=torch.ones_like(strides, dtype=torch.bool),
+        reach=reach,
     )
 
 
@@ -98,6 +101,7 @@ def dense_assign(
     ends: Tensor,
     *,
     levels: Sequence[Level],
+    reach: Reach | None,
     **fields: Any,
 ) -> Assignment:
     settings = SimpleNamespace(**fields)
@@ -105,7 +109,7 @@ def dense_assign(
     images = []
     for image in range(starts.shape[0]):
         objects = objects_of(boxes, labels, (row >= starts[image]) & (row < ends[image]), logits[0].shape[1])
-        head = head_of(image, logits, distances, objectness, levels)
+        head = head_of(image, logits, distances, objectness, levels, reach)
         head = head._replace(pool=pool_of(head, objects, settings))
         claims, amounts = bids_of(head, objects, settings)
         claimant = claims.byte().argmax(0)

@@ -27,7 +27,7 @@ def _any_unknown(labels: Tensor, starts: Tensor, ends: Tensor, classes: int) -> 
 
 
 def _distribution_loss(logits: Tensor, wanted: Tensor, gap: float) -> Tensor:
-    """Distribution focal loss (Li et al., 2020) of [..., 4, bins] logits, for [..., 4] distances in strides."""
+    """Distribution focal loss (Li et al., 2020) of [..., 4, bins] logits, for [..., 4] distances in bins."""
     below_last = wanted.clamp(0, logits.shape[-1] - 1 - gap)[..., None]
     lower = below_last.long()
     log_p = logits.log_softmax(-1)
@@ -57,6 +57,7 @@ def dense_loss(
     box_loss: str,
     box_weight: str,
     distribution_gap: float,
+    first_bin: float,
     l1_loss: bool,
     sum_class_losses: ClassSums = sum_class_losses,
 ) -> Losses:
@@ -82,13 +83,14 @@ def dense_loss(
     # Elsewhere than at the positives, harmless numbers stand in.
     outputs = torch.where(positive[..., None], as_rows(distances, distances[0].shape[1]), 1)
     strides = per_location(levels, "unit", boxes)[:, None]
-    predicted = expected_distances([outputs.mT])[0].mT * strides
+    predicted = expected_distances([outputs.mT], first_bin=first_bin)[0].mT * strides
     at = points(levels, boxes)
     assigned = torch.where(positive[..., None], boxes[row * positive], 1)
     wanted = side_distances(assigned, at)
     losses = [iou_loss(at.repeat(1, 2) + around_origin(predicted), assigned, box_loss) + diverged]
     if outputs.shape[2] > 4:
-        losses.append(_distribution_loss(outputs.unflatten(2, (4, -1)), wanted / strides, distribution_gap))
+        in_bins = wanted / strides - first_bin
+        losses.append(_distribution_loss(outputs.unflatten(2, (4, -1)), in_bins, distribution_gap))
     elif l1_loss:
         losses.append(_l1_loss(predicted, wanted, levels[0]))
 

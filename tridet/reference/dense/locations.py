@@ -49,7 +49,7 @@ def around_origin(distances: Tensor) -> Tensor:
     return torch.cat([-distances[..., :2], distances[..., 2:]], -1)
 
 
-def is_inside(boxes: Tensor, points: Tensor, margin: float = 0.0) -> Tensor:
+def is_inside(boxes: Tensor, points: Tensor, margin: float | Tensor = 0.0) -> Tensor:
     return side_distances(boxes, points).amin(-1) > margin
 
 

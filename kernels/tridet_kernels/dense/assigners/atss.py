@@ -8,6 +8,7 @@ import triton.language as tl
 from tridet_kernels.boxes.box_math import exact_iou
 from tridet_kernels.dense.assigners.conflicts import Auction, Batch, bid, claim, own_bidder, settle
 from tridet_kernels.dense.assigners.ranking import empty_slots, is_filled, keep_best, key_index, rank_key, slots_for
+from tridet_kernels.dense.assigners.reach import extent_of, inside_margin, reaches
 from tridet_kernels.dense.assigners.windows import points_at, window_locations, window_near
 from tridet_kernels.dense.locations import from_centre, is_inside
 from tridet_kernels.runtime.launch import Results, kernel, warps
@@ -20,6 +21,7 @@ def atss_kernel(
     auction: tl.tuple,
     rows: tl.tuple,
     pyramid: tl.tuple,
+    reach: tl.tuple,
     images: tl.int32,
     length: tl.int32,
     classes: tl.int32,
@@ -53,7 +55,13 @@ def atss_kernel(
         count = tl.sum(filled.to(tl.float32))
         mean = tl.sum(shifted) / count
         variance = tl.sum(tl.where(filled, (shifted - mean) * (shifted - mean), 0.0)) / tl.maximum(count - 1, 1.0)
-        claimed = filled & (shifted >= mean + tl.sqrt(variance)) & is_inside(bidder.box, points, margin)
+        extent = extent_of(bidder.box, pyramid, reach)
+        inside = is_inside(bidder.box, points, inside_margin(extent, points, margin))
+        eligible = filled & inside & reaches(bidder.box, points, extent, reach)
+        claimed = eligible & (shifted >= mean + tl.sqrt(variance))
+        # A long box's best anchors may all be on levels that do not span it.
+        is_stranded = extent.long & (tl.max(claimed.to(tl.int32)) == 0)
+        claimed = tl.where(is_stranded, eligible, claimed)
         claim(auction, points.position, bidder, claimed)
         bid(auction, points.position, bidder, iou, claimed)
 

@@ -15,6 +15,7 @@ import triton.language as tl
 
 from tridet_kernels.boxes.box_math import area, load_box, load_rows, penalised_iou
 from tridet_kernels.dense.assigners.ranking import key_index, rank_key
+from tridet_kernels.dense.assigners.reach import Reach
 from tridet_kernels.dense.locations import around_origin, centerness, own_locations, plan_locations, side_distances
 from tridet_kernels.dense.targets import BACKGROUND, IGNORED, in_regions
 from tridet_kernels.runtime.launch import Results, kernel, warps
@@ -46,13 +47,14 @@ class Batch(NamedTuple):
     objectness: tuple[torch.Tensor, ...] | None
     rows: Rows
     levels: tuple[Any, ...]
+    reach: Reach
 
     def by_box(self) -> tuple[tuple[int], dict[str, Any]]:
         """The grid of a kernel by box, and the arguments that all such kernels take."""
         pyramid, _, length = plan_locations(self.levels, LOCATIONS.value)
         images, classes = self.logits[0].shape[:2]
         arguments = {"rows": self.rows, "pyramid": pyramid, "images": images, "length": length, "classes": classes}
-        return (self.rows.labels.shape[0],), arguments
+        return (self.rows.labels.shape[0],), arguments | {"reach": self.reach}
 
     def by_location(self) -> tuple[tuple[int], dict[str, Any]]:
         """Likewise for a kernel by location."""

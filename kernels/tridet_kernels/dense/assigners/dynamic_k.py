@@ -33,6 +33,7 @@ from tridet_kernels.dense.assigners.ranking import (
     rank_key,
     slots_for,
 )
+from tridet_kernels.dense.assigners.reach import extent_of, inside_margin, reaches
 from tridet_kernels.dense.assigners.windows import whole_level, window_locations
 from tridet_kernels.dense.class_loss import CLASSES
 from tridet_kernels.dense.focal_math import background_focal, quality_focal
@@ -100,6 +101,7 @@ def dynamic_pool_kernel(
     background_costs: tl.tensor,  # [B, L]
     rows: tl.tuple,
     pyramid: tl.tuple,
+    reach: tl.tuple,
     blocks: tl.int32,
     length: tl.int32,
     classes: tl.int32,
@@ -118,7 +120,8 @@ def dynamic_pool_kernel(
         if POOL != "inside":
             in_pool |= is_central(box, at, radius * at.unit) & usable
         if POOL != "central":
-            in_pool |= is_inside(box, at, 0.0) & usable
+            margin = inside_margin(extent_of(box, pyramid, reach), at, 0.0)
+            in_pool |= is_inside(box, at, margin) & usable
     in_pool &= at.exists
 
     first, step = first_channel(logits, at, classes, CHANNELS_LAST)
@@ -140,6 +143,7 @@ def dynamic_k_kernel(
     auction: tl.tuple,
     rows: tl.tuple,
     pyramid: tl.tuple,
+    reach: tl.tuple,
     images: tl.int32,
     length: tl.int32,
     classes: tl.int32,
@@ -157,6 +161,7 @@ def dynamic_k_kernel(
     """
     bidder = own_bidder(rows, images, classes)
     if bidder.usable:
+        extent = extent_of(bidder.box, pyramid, reach)
         cheapest = empty_slots(top_k, SLOTS)
         highest_ious = empty_slots(top_k, SLOTS)
         for number in range(len(pyramid.heights)):
@@ -164,7 +169,7 @@ def dynamic_k_kernel(
             for start in range(0, window.cells, BLOCK):
                 at = window_locations(pyramid, length, bidder.image, window, start, BLOCK)
                 background_cost = tl.load(background_costs + at.position, at.exists, NOT_IN_POOL)
-                in_pool = background_cost != NOT_IN_POOL
+                in_pool = (background_cost != NOT_IN_POOL) & reaches(bidder.box, at, extent, reach)
                 iou = overlap_with(auction, at, bidder.box, in_pool, "iou")
                 first, step = first_channel(logits, at, classes, CHANNELS_LAST)
                 logit = tl.load(first + bidder.label * step, in_pool, 0.0).to(tl.float32)
@@ -205,7 +210,9 @@ def assign(
         "CHANNELS_LAST": is_channels_last(batch.logits),
     }
     grid, arguments = batch.by_location()
-    dynamic_pool_kernel[grid](classes=batch.logits[0].shape[1], radius=costs.radius, POOL=pool, **shared, **arguments)
+    dynamic_pool_kernel[grid](
+        classes=batch.logits[0].shape[1], reach=batch.reach, radius=costs.radius, POOL=pool, **shared, **arguments
+    )
     grid, arguments = batch.by_box()
     dynamic_k_kernel[grid](
         auction=auction, top_k=top_k, costs=costs, PRIOR=prior, SLOTS=slots_for(top_k), **shared, **arguments

@@ -29,6 +29,7 @@ from tridet_kernels.dense.assigners.ranking import (
     rank_key,
     slots_for,
 )
+from tridet_kernels.dense.assigners.reach import extent_of, inside_margin, reaches
 from tridet_kernels.dense.assigners.windows import points_at, whole_level, window_locations, window_over
 from tridet_kernels.dense.focal_math import sigmoids
 from tridet_kernels.dense.locations import first_channel, is_channels_last, is_inside, own_locations
@@ -58,6 +59,17 @@ def _score(
 
 
 @triton.jit
+def _overlap(
+    auction: tl.tuple, at: tl.tuple, box: tl.tuple, extent: tl.tuple, mask: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
+    """A slender box takes plain IoU, since CIoU's aspect term would leave it no positive overlap."""
+    overlap = overlap_with(auction, at, box, mask, KIND)
+    if KIND == "ciou":
+        overlap = tl.where(extent.slender, overlap_with(auction, at, box, mask, "iou"), overlap)
+    return overlap
+
+
+@triton.jit
 def _grown(start: tl.tensor, end: tl.tensor, below: tl.tensor, to: tl.tensor) -> tl.tuple:
     small = end - start < below
     centre = (start + end) * 0.5
@@ -70,6 +82,7 @@ def task_aligned_kernel(
     auction: tl.tuple,
     rows: tl.tuple,
     pyramid: tl.tuple,
+    reach: tl.tuple,
     images: tl.int32,
     length: tl.int32,
     classes: tl.int32,
@@ -91,6 +104,7 @@ def task_aligned_kernel(
         x1, x2 = _grown(bidder.box[0], bidder.box[2], grow_below, grow_to)
         y1, y2 = _grown(bidder.box[1], bidder.box[3], grow_below, grow_to)
         grown = x1, y1, x2, y2
+        extent = extent_of(bidder.box, pyramid, reach)
         best = empty_slots(top_k, SLOTS)
         for number in range(len(pyramid.heights)):
             level = tl.cast(number, tl.int32)
@@ -100,8 +114,9 @@ def task_aligned_kernel(
                 window = window_over(pyramid, level, grown)
             for start in range(0, window.cells, BLOCK):
                 at = window_locations(pyramid, length, bidder.image, window, start, BLOCK)
-                inside = is_inside(grown, at, margin)
-                overlap = overlap_with(auction, at, bidder.box, at.exists, OVERLAP)
+                inside = is_inside(grown, at, inside_margin(extent, at, margin))
+                in_reach = at.exists & reaches(bidder.box, at, extent, reach)
+                overlap = _overlap(auction, at, bidder.box, extent, in_reach, OVERLAP)
                 score = _score(logits, at, bidder.label, overlap, classes, powers, CHANNELS_LAST)
                 if RIVALS != "claimants":
                     bid(
@@ -116,10 +131,11 @@ def task_aligned_kernel(
                 )
 
         points = points_at(pyramid, length, bidder.image, key_index(best))
-        claimed = is_filled(best) & is_inside(grown, points, margin)
+        claimed = is_filled(best) & is_inside(grown, points, inside_margin(extent, points, margin))
         claim(auction, points.position, bidder, claimed)
         if RIVALS == "claimants":
-            bid(auction, points.position, bidder, overlap_with(auction, points, bidder.box, claimed, OVERLAP), claimed)
+            overlaps = _overlap(auction, points, bidder.box, extent, claimed, OVERLAP)
+            bid(auction, points.position, bidder, overlaps, claimed)
 
 
 @triton.jit
@@ -127,6 +143,8 @@ def _winning_pairs(
     logits: tl.tuple,
     auction: tl.tuple,
     rows: tl.tuple,
+    pyramid: tl.tuple,
+    reach: tl.tuple,
     at: tl.tuple,
     classes: tl.tensor,
     powers: tl.tuple,
@@ -135,7 +153,8 @@ def _winning_pairs(
 ) -> tl.tuple:
     """Each location's winner, that box's row, and their overlap and score."""
     winner, row = winners(auction, rows, at)
-    overlap = overlap_with(auction, at, load_rows(rows.boxes, row, winner >= 0), winner >= 0, OVERLAP)
+    box = load_rows(rows.boxes, row, winner >= 0)
+    overlap = _overlap(auction, at, box, extent_of(box, pyramid, reach), winner >= 0, OVERLAP)
     label = tl.load(rows.labels + row, winner >= 0, 0)
     return winner, row, overlap, _score(logits, at, label, overlap, classes, powers, CHANNELS_LAST)
 
@@ -147,6 +166,7 @@ def aligned_maxima_kernel(
     maxima: tl.tensor,  # [T, 2], zeros
     rows: tl.tuple,
     pyramid: tl.tuple,
+    reach: tl.tuple,
     blocks: tl.int32,
     length: tl.int32,
     classes: tl.int32,
@@ -156,7 +176,9 @@ def aligned_maxima_kernel(
 ) -> None:
     """maxima[box] = the keys of the highest score and of the highest overlap among the locations that it won."""
     at = own_locations(pyramid, blocks, length, LOCATIONS)
-    winner, row, overlap, score = _winning_pairs(logits, auction, rows, at, classes, powers, OVERLAP, CHANNELS_LAST)
+    winner, row, overlap, score = _winning_pairs(
+        logits, auction, rows, pyramid, reach, at, classes, powers, OVERLAP, CHANNELS_LAST
+    )
     won = winner >= 0
     tl.atomic_max(maxima + row * 2, rank_key(score, at.location, won), won, sem="relaxed")
     tl.atomic_max(maxima + row * 2 + 1, rank_key(overlap, at.location, won), won, sem="relaxed")
@@ -170,6 +192,7 @@ def aligned_settle_kernel(
     out: tl.tuple,  # an `Assignment`
     rows: tl.tuple,
     pyramid: tl.tuple,
+    reach: tl.tuple,
     blocks: tl.int32,
     length: tl.int32,
     classes: tl.int32,
@@ -181,7 +204,9 @@ def aligned_settle_kernel(
 ) -> None:
     """quality = score * the box's highest overlap / (its highest score + eps)."""
     at = own_locations(pyramid, blocks, length, LOCATIONS)
-    winner, row, overlap, score = _winning_pairs(logits, auction, rows, at, classes, powers, OVERLAP, CHANNELS_LAST)
+    winner, row, overlap, score = _winning_pairs(
+        logits, auction, rows, pyramid, reach, at, classes, powers, OVERLAP, CHANNELS_LAST
+    )
     best = tl.load(maxima + row * 2, winner >= 0, 0)
     if ONE_TO_ONE:
         winner = tl.where(key_index(best) == at.location, winner, BACKGROUND)
@@ -229,6 +254,6 @@ def assign(
     )
     maxima = auction.bids.new_zeros((batch.rows.labels.shape[0], 2))
     grid, arguments = batch.by_location()
-    arguments |= scoring | {"classes": logits[0].shape[1]}
+    arguments |= scoring | {"classes": logits[0].shape[1], "reach": batch.reach}
     aligned_maxima_kernel[grid](logits, auction, maxima, **arguments)
     aligned_settle_kernel[grid](logits, auction, maxima, out, eps=float(eps), ONE_TO_ONE=one_to_one, **arguments)
