@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="a data set's folder or annotation file; repeatable",
     )
-    parser.add_argument("--train-split", nargs="+", default=(), metavar="NAME", help="default: train")
+    parser.add_argument("--train-split", nargs="+", action="extend", default=[], metavar="NAME", help="default: train")
     parser.add_argument("--val-split", metavar="NAME", help="default: val")
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out missing and damaged images")
     parser.add_argument(
