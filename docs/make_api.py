@@ -37,7 +37,7 @@ def page() -> str:
         parts.append(f"## {package.__name__}\n\n{(package.__doc__ or '').splitlines()[0]}")
         for name in package.__all__:
             value = inspect.unwrap(getattr(package, name))
-            if inspect.ismodule(value):
+            if inspect.ismodule(value) or getattr(value, "__module__", "").startswith("torchvision."):
                 continue
             if not (inspect.isfunction(value) or inspect.isclass(value)):
                 text = f"A constant, of type `{type(value).__name__}`."

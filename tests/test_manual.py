@@ -5,8 +5,9 @@ import runpy
 
 import pytest
 import torch
-from torchvision.models import detection
+from torchvision.models import WeightsEnum, detection
 
+import tridet
 from tests.support.processes import ROOT, as_flags
 from tridet.data import make_shapes
 
@@ -58,3 +59,15 @@ def test_the_fine_tuning_script_saves_weights_that_torchvision_loads(tmp_path, m
     monkeypatch.setattr("sys.argv", ["finetune", *as_flags(files), "--size", "64", "--scratch"])
     assert runpy.run_path(ROOT / "examples" / "finetune_torchvision.py")["loss"].isfinite()
     detection.fasterrcnn_resnet50_fpn(weights_backbone=None, num_classes=4).load_state_dict(torch.load(files["out"]))
+
+
+def test_the_readmes_first_model_is_fused_throughout(monkeypatch):
+    """It is the model that the README's table times. Random weights stand in for the download."""
+    monkeypatch.setattr(WeightsEnum, "get_state_dict", lambda *_, **__: {})
+    monkeypatch.setattr(detection.FCOS, "load_state_dict", lambda *_: None)
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    names = {}
+    exec(re.search(r"^```py\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)[1], names)
+    report = tridet.patch.report(names["model"])
+    assert not report.left_alone
+    assert "model.backbone (all 61 convolutions)" in str(report)
