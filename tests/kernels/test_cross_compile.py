@@ -21,15 +21,15 @@ SPILL_BYTES = 32  # ptxas spills a few registers by choice, to fit one more bloc
 @pytest.fixture(scope="module")
 def launches():
     """By kernel: each distinct launch, with the last setting that made it."""
-    found = {name: {} for name in KERNELS}
+    by_kernel = {name: {} for name in KERNELS}
     with tridet.backend("triton"), pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")  # which lets tensors on the CPU through
         for workload in all_workloads():
             settings = workload.settings(torch.device("cpu"))
             for setting in settings:
                 for launch in sorted(launches_of(workload, setting), key=repr):
-                    found[launch.name][launch] = setting, setting is settings[-1]
-    return found
+                    by_kernel[launch.name][launch] = setting, setting is settings[-1]
+    return by_kernel
 
 
 @pytest.fixture(scope="module")
@@ -77,11 +77,15 @@ def test_compiles_for_every_gpu(name, launches, compile_launch):
 
     A matrix product is lowered differently in float32, so a kernel that has one is compiled everywhere in that too.
     """
-    own = launches[name]
-    jobs = [(launch, "sm_90", 0) for launch in own]
-    jobs += [(launch, "sm_90", config) for launch in usual(own) for config in range(1, len(KERNELS[name].configs))]
-    by_dtype = {setting.dtype: launch for launch, (setting, _) in own.items()}
-    everywhere = [by_dtype.get(torch.float16) or list(own)[-1]]
+    kernel_launches = launches[name]
+    jobs = [(launch, "sm_90", 0) for launch in kernel_launches]
+    jobs += [
+        (launch, "sm_90", config)
+        for launch in usual(kernel_launches)
+        for config in range(1, len(KERNELS[name].configs))
+    ]
+    by_dtype = {setting.dtype: launch for launch, (setting, _) in kernel_launches.items()}
+    everywhere = [by_dtype.get(torch.float16) or list(kernel_launches)[-1]]
     if torch.float32 in by_dtype and re.search(r"\b(wg)?mma", compile_launch(everywhere[0], "sm_90", 0).ptx):
         everywhere.append(by_dtype[torch.float32])
     assert_compile(compile_launch, jobs + [(launch, target, 0) for launch in everywhere for target in SHARED_KIB])

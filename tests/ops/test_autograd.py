@@ -25,8 +25,8 @@ def test_saved_tensors_may_come_back_in_another_layout(family, backend, device):
     fast = tridet.accelerate(copy.deepcopy(model))
     inputs = stock.batch(device, 1)
     with torch.autograd.graph.saved_tensors_hooks(elsewhere, lambda saved: saved):
-        found = losses_and_gradients(fast, *inputs)
-    assert_same_training(found, losses_and_gradients(model, *inputs))
+        actual = losses_and_gradients(fast, *inputs)
+    assert_same_training(actual, losses_and_gradients(model, *inputs))
 
 
 def test_a_gradient_penalty_is_refused_and_not_dropped(kernels, device):
@@ -35,7 +35,7 @@ def test_a_gradient_penalty_is_refused_and_not_dropped(kernels, device):
     [expected] = torch.autograd.grad(network(image).sum(), image)
     fusion.fuse(network)
     loss = network(image).sum()
-    [slope] = torch.autograd.grad(loss, image, create_graph=True)
-    torch.testing.assert_close(slope, expected)
+    [gradient] = torch.autograd.grad(loss, image, create_graph=True)
+    torch.testing.assert_close(gradient, expected)
     with pytest.raises(RuntimeError, match="first derivatives only"):
-        torch.autograd.grad(loss + slope.square().sum(), network[0].weight)
+        torch.autograd.grad(loss + gradient.square().sum(), network[0].weight)

@@ -99,7 +99,9 @@ NETWORKS += ("bottleneck_block", "frozen_stem")
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "workload", [own for own in all_workloads() if own.name not in NETWORKS], ids=lambda own: own.name
+    "workload",
+    [workload for workload in all_workloads() if workload.name not in NETWORKS],
+    ids=lambda workload: workload.name,
 )
 def test_fakes_and_schemas(workload, kernels, device):
     setting = Setting(device, workload.dtypes[-1], workload.layouts[-1], image_size=(32, 48), boxes=2)

@@ -80,7 +80,7 @@ def recording():
                 reduced.append((name, 17 if annotation.endswith(("int32", "int64")) else _map(_reduce, value)))
         launches.add(Launch(function.__module__, function.__name__, tuple(reduced), tuple(constants)))
 
-    with patch.multiple(Kernel, launch=record, launch_at=lambda kernel, site, *rest: record(kernel, *rest)):
+    with patch.multiple(Kernel, launch=record, launch_at=lambda kernel, cache, *rest: record(kernel, *rest)):
         yield launches
 
 

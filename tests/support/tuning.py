@@ -41,15 +41,15 @@ def count_kernel(counters: tl.tuple):
     tl.store(counters[0], tl.load(counters[0]) + 1)
 
 
-def show(title, programs, dtype=torch.float32, capturing=False, deterministic=False, site=None):
+def show(title, programs, dtype=torch.float32, capturing=False, deterministic=False, cache=None):
     counter = torch.zeros(1, dtype=dtype)
     timings.clear()
     torch.use_deterministic_algorithms(deterministic)
     with patch("torch.cuda.is_current_stream_capturing", lambda: capturing):
-        if site is None:
+        if cache is None:
             count_kernel[(programs,)]((counter,))
         else:
-            count_kernel.launch_at(site, (programs, 1), (counter,))
+            count_kernel.launch_at(cache, (programs, 1), (counter,))
     assert counter == 1, "tuning changed the data"
     assert ("f32" in launched[-1].asm["ttir"].partition("public")[2].partition("{tt.")[0]) == (dtype == torch.float32)
     print(f"{title}: {launched[-1].metadata.num_warps} warps, {len(timings)} timings")
@@ -58,13 +58,13 @@ def show(title, programs, dtype=torch.float32, capturing=False, deterministic=Fa
 triton.runtime.driver.set_active(Driver("sm_90"))
 CompiledKernel._init_handles = load
 tuning.measured_configs = lambda device: {}
-site = {}
-show("small", 8, site=site)
-show("deterministic", 300, deterministic=True, site=site)
-show("capturing", 300, capturing=True, site=site)
-show("large", 300, site=site)
+cache = {}
+show("small", 8, cache=cache)
+show("deterministic", 300, deterministic=True, cache=cache)
+show("capturing", 300, capturing=True, cache=cache)
+show("large", 300, cache=cache)
 show("another size", 401)
-show("capturing, once tuned", 500, capturing=True, site=site)
-show("deterministic, once tuned", 300, deterministic=True, site=site)
+show("capturing, once tuned", 500, capturing=True, cache=cache)
+show("deterministic, once tuned", 300, deterministic=True, cache=cache)
 show("small, once tuned", 8)
 show("another dtype", 300, torch.bfloat16)

@@ -37,13 +37,9 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"\nKernels against their references, {how}:", flush=True)
     failed = 0
     for workload in workloads:
-        found = failures(workload, settings_to_check(workload, device, arguments.thorough))
-        print(
-            f"  {'FAILED' if found else 'ok':6} {workload.name}",
-            *(f"    {line}" for line in found),
-            sep="\n",
-            flush=True,
-        )
-        failed += bool(found)
+        lines = failures(workload, settings_to_check(workload, device, arguments.thorough))
+        status = "FAILED" if lines else "ok"
+        print(f"  {status:6} {workload.name}", *lines, sep="\n    ", flush=True)
+        failed += bool(lines)
     print(f"{failed} of {len(workloads)} failed" if failed else f"All {len(workloads)} agree")
     return int(failed > 0)

@@ -10,7 +10,7 @@ import torch
 from tridet import models
 from tridet.cli.output import print_line
 from tridet.core.structures import Batch
-from tridet.diagnostics.tune import check_tunable, export, tune, tuned_variants
+from tridet.diagnostics.tune import check_tunable, export, tune, tuned_configs
 from tridet.diagnostics.workload import Setting, all_workloads
 from tridet.inference import InferenceStep
 from tridet.runtime.devices import choose_device
@@ -33,10 +33,12 @@ def run(arguments: argparse.Namespace) -> None:
     check_tunable(device)
     if arguments.model is not None:
         run_once(models.configure(arguments.model, arguments.classes, True), arguments.batch_size, device)
-    for workload in all_workloads() if arguments.model is None else ():
-        print(f"tuning {workload.name}", flush=True)
-        tune(workload, workload.settings(device, large=True))
-    print_line(f"{tuned_variants()} kernel variants are tuned for {torch.cuda.get_device_name(device)}")
+    else:
+        for workload in all_workloads():
+            print(f"tuning {workload.name}", flush=True)
+            tune(workload, device)
+    variants = sum(map(len, tuned_configs().values()))
+    print_line(f"{variants} kernel variants are tuned for {torch.cuda.get_device_name(device)}")
     if arguments.export is not None:
         outputs = OutputFolder(arguments.export)
         with outputs.writing() as scratch:

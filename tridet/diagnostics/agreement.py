@@ -31,7 +31,7 @@ def assert_agree(
     """
     if actual.shape != expected.shape:
         raise AssertionError(f"{name}: the shape is {list(actual.shape)}, expected {list(expected.shape)}")
-    wrong = actual != expected.to(actual.device)
+    differs = actual != expected.to(actual.device)
     if expected.is_floating_point():
         tolerance = TOLERANCE[expected.dtype] if tolerance is None else tolerance
         coarsest = torch.finfo(actual.dtype if actual.is_floating_point() else expected.dtype)
@@ -39,10 +39,10 @@ def assert_agree(
         sizes = expected.abs().nan_to_num(0, 0, 0)
         subnormal_step = coarsest.smallest_normal * coarsest.eps
         close = (actual - expected).abs() <= tolerance * (sizes + term_size(sizes)) + subnormal_step
-        wrong &= ~(close | (actual.isnan() & expected.isnan()))
-    if wrong.any():
-        first = tuple(wrong.nonzero()[0].tolist())
+        differs &= ~(close | (actual.isnan() & expected.isnan()))
+    if differs.any():
+        first = tuple(differs.nonzero()[0].tolist())
         raise AssertionError(
-            f"{name}: {int(wrong.sum())} of {wrong.numel()} elements differ. "
+            f"{name}: {int(differs.sum())} of {differs.numel()} elements differ. "
             f"At {list(first)} it is {actual[first].item():.9g}, expected {expected[first].item():.9g}"
         )

@@ -16,18 +16,20 @@ from tridet.version import __version__
 
 def environment(device: torch.device) -> dict[str, str]:
     """Versions, the device, and the backend that ops take on it."""
-    found = {"tridet": __version__, "Python": platform.python_version(), "torch": str(torch.__version__)}
+    report = {"tridet": __version__, "Python": platform.python_version(), "torch": str(torch.__version__)}
     for name in ("torchvision", "triton", "pycocotools"):
         try:
-            found[name] = importlib.metadata.version(name)
+            report[name] = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:
-            found[name] = "not installed"
+            report[name] = "not installed"
     on_gpu = device.type == "cuda"
-    found["device"] = f"{device} ({torch.cuda.get_device_name(device)})" if on_gpu else str(device)
+    report["device"] = f"{device} ({torch.cuda.get_device_name(device)})" if on_gpu else str(device)
     forced = os.environ.get("TRIDET_BACKEND")
     obstacle = why_no_kernels(device) if on_gpu else "there is no GPU"
-    found["backend"] = f"{forced} (TRIDET_BACKEND)" if forced else f"torch, since {obstacle}" if obstacle else "triton"
-    return found
+    report["backend"] = f"torch, since {obstacle}" if obstacle else "triton"
+    if forced:
+        report["backend"] = f"{forced} (TRIDET_BACKEND)"
+    return report
 
 
 def settings_to_check(workload: Workload, device: torch.device, thorough: bool) -> list[Setting]:
@@ -43,15 +45,10 @@ def settings_to_check(workload: Workload, device: torch.device, thorough: bool) 
 
 def failures(workload: Workload, settings: Sequence[Setting]) -> list[str]:
     """One line for each setting in which the kernels raise, or differ from the reference."""
-    found = []
+    lines = []
     for setting in settings:
         try:
             workload.compare(setting)
         except Exception as error:  # a compiler can fail in any way, and the other kernels are still worth checking
-            found.append(f"{describe(setting)}: {type(error).__name__}: {' '.join(str(error).split())}")
-    return found
-
-
-def describe(setting: Setting) -> str:
-    layout = "channels-last" if setting.channels_last else "NCHW"
-    return f"{str(setting.dtype).removeprefix('torch.')} {layout} {setting.image_size[0]}x{setting.image_size[1]}"
+            lines.append(f"{setting}: {type(error).__name__}: {' '.join(str(error).split())}")
+    return lines

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tridet.diagnostics.workload import Setting, Workload
+from tridet.diagnostics.workload import Workload
 from tridet.runtime.backend import backend, why_no_kernels
 
 
@@ -27,9 +26,9 @@ def check_tunable(device: torch.device) -> None:
         raise ValueError("there is nothing to tune: tridet has not met this Triton, so kernels take default configs")
 
 
-def tune(workload: Workload, settings: Iterable[Setting]) -> None:
+def tune(workload: Workload, device: torch.device) -> None:
     with backend("triton"):
-        for setting in settings:
+        for setting in workload.settings(device, large=True):
             workload.build(setting)()
 
 
@@ -44,12 +43,8 @@ def tuned_configs() -> dict[str, dict[str, dict[str, Any]]]:
     }
 
 
-def tuned_variants() -> int:
-    return sum(map(len, tuned_configs().values()))
-
-
 def export(folder: Path, device: torch.device) -> Path:
-    """Write those configs in the form and under the name in which tridet_kernels/runtime/measured ships them."""
+    """Write `tuned_configs` in the form and under the name in which tridet_kernels/runtime/measured ships them."""
     from tridet_kernels.runtime.tuning import measured_file
 
     folder.mkdir(parents=True, exist_ok=True)

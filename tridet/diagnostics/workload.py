@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import itertools
 import pkgutil
@@ -12,10 +13,14 @@ import torch
 from torch import Tensor
 
 from tridet.core.structures import Targets
-from tridet.diagnostics.agreement import TermSize, assert_agree, median_size
+from tridet.diagnostics import workloads
+from tridet.diagnostics.agreement import assert_agree
 from tridet.runtime.backend import backend
+from tridet.runtime.nested import tensors_in
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FLOAT32 = (torch.float32,)
+STRIDES = (8, 16, 32, 64, 128)  # of a usual feature pyramid
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,10 @@ class Setting:
     image_size: tuple[int, int] = (64, 96)
     boxes: int = 3
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0), compare=False)
+
+    def __str__(self) -> str:
+        layout = "channels-last" if self.channels_last else "NCHW"
+        return f"{str(self.dtype).removeprefix('torch.')} {layout} {self.image_size[0]}x{self.image_size[1]}"
 
     @property
     def large(self) -> bool:
@@ -73,8 +82,7 @@ class Workload:
     name: str
     build: Callable[[Setting], Call]
     dtypes: tuple[torch.dtype, ...]
-    layouts: tuple[bool, ...]
-    term_size: TermSize = median_size  # see `assert_agree`
+    layouts: tuple[bool, ...]  # the values of `Setting.channels_last`
 
     def settings(self, device: torch.device, large: bool = False) -> list[Setting]:
         """Every dtype and layout, small or at COCO's training size."""
@@ -93,33 +101,37 @@ class Workload:
         for index, (actual, expected) in enumerate(zip(*results, strict=True)):
             if actual.dtype != expected.dtype:
                 raise AssertionError(f"result {index} is {actual.dtype}, expected {expected.dtype}")
-            assert_agree(actual, expected, term_size=self.term_size, name=f"result {index}")
-
-
-_workloads: dict[str, Workload] = {}
+            assert_agree(actual, expected, name=f"result {index}")
 
 
 def workload(
-    dtypes: tuple[torch.dtype, ...] = DTYPES,
-    layouts: tuple[bool, ...] = (False, True),
-    term_size: TermSize = median_size,
+    dtypes: tuple[torch.dtype, ...] = DTYPES, layouts: tuple[bool, ...] = (False, True)
 ) -> Callable[[Callable[[Setting], Call]], Workload]:
-    """Register a function that makes inputs and returns the call: forward and backward, giving every result."""
-
-    def register(build: Callable[[Setting], Call]) -> Workload:
-        _workloads[build.__name__] = Workload(build.__name__, build, dtypes, layouts, term_size)
-        return _workloads[build.__name__]
-
-    return register
+    """Declare a function that makes inputs and returns the call: forward and backward, giving every result."""
+    return lambda build: Workload(build.__name__, build, dtypes, layouts)
 
 
 def all_workloads() -> list[Workload]:
-    package = importlib.import_module("tridet.diagnostics.workloads")
-    for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{package.__name__}.{module.name}")
-    return sorted(_workloads.values(), key=lambda entry: entry.name)
+    """Those declared in the modules of `tridet.diagnostics.workloads`, by name."""
+    names = [module.name for module in pkgutil.iter_modules(workloads.__path__, f"{workloads.__name__}.")]
+    values = [value for name in names for value in vars(importlib.import_module(name)).values()]
+    return sorted((value for value in values if isinstance(value, Workload)), key=lambda entry: entry.name)
 
 
-def with_gradients(losses: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+def with_gradients(losses: dict[str, Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
     """Scalar losses, then the gradients of their sum, scaled as a loss scaler would to stay clear of underflow."""
-    return [*losses, *torch.autograd.grad(torch.stack(list(losses)).sum() * 64, inputs)]
+    values = list(losses.values())
+    return [*values, *torch.autograd.grad(torch.stack(values).sum() * 64, inputs)]
+
+
+def differentiated(
+    setting: Setting, op: Callable[[], object], *inputs: Tensor, mean: float = 0, std: float = 1
+) -> Call:
+    """A call that gives the op's results, then the gradients of its first, for a random but fixed upstream gradient."""
+    upstream = functools.cache(lambda shape: setting.randn(shape.numel(), mean=mean, std=std).detach().view(shape))
+
+    def call() -> list[Tensor]:
+        first, *others = tensors_in(op())
+        return [first, *others, *torch.autograd.grad(first, inputs, upstream(first.shape).to(first.dtype))]
+
+    return call

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,9 +35,9 @@ class BaseOp(ABC):
         saved: Sequence[str] | None = None,
         backward_launcher: str | None = None,
     ) -> None:
-        self.name = launcher.rpartition(".")[2]
-        self._launcher_path = launcher
-        self._backward_launcher_path = backward_launcher or f"{launcher}_backward"
+        module, self.name = launcher.rsplit(".", 1)
+        self._launcher_path = f"{module}:{self.name}"
+        self._backward_launcher_path = ":".join((backward_launcher or f"{launcher}_backward").rsplit(".", 1))
         self.reference = reference
         parameters = inspect.signature(reference).parameters.values()
         self.inputs = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
@@ -79,16 +79,11 @@ class BaseOp(ABC):
 
     @functools.cached_property
     def launcher(self) -> Callable[..., Any]:
-        return _imported(self._launcher_path)
+        return pkgutil.resolve_name(self._launcher_path)
 
     @functools.cached_property
     def backward_launcher(self) -> Callable[..., Any]:
-        return _imported(self._backward_launcher_path)
-
-
-def _imported(path: str) -> Any:
-    module, _, name = path.rpartition(".")
-    return getattr(importlib.import_module(module), name)
+        return pkgutil.resolve_name(self._backward_launcher_path)
 
 
 def suits_kernels(inputs: Sequence[Input]) -> bool:

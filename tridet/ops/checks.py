@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -63,3 +64,39 @@ def check_anchor_head(name: str, logits: Sequence[Tensor], deltas: Sequence[Tens
     if per_cell == 0 or coded % 4 or scored == 0 or scored % per_cell:
         raise ValueError(f"{scored} class and {coded} delta channels fit no number of anchors")
     return per_cell
+
+
+def check_pair(names: tuple[str, str], first: object, second: object) -> None:
+    """Require two tensors of real numbers on one device."""
+    if not isinstance(first, Tensor) or not isinstance(second, Tensor):
+        raise TypeError(
+            f"{' and '.join(names)} must be tensors, got {type(first).__name__} and {type(second).__name__}"
+        )
+    if first.is_complex() or second.is_complex():
+        raise TypeError(f"{' and '.join(names)} must be real, got {first.dtype} and {second.dtype}")
+    if first.device != second.device:
+        raise ValueError(f"{names[0]} is on {first.device} but {names[1]} is on {second.device}")
+
+
+def check_reduction(reduction: str) -> None:
+    if reduction not in ("none", "mean", "sum"):
+        raise ValueError(f"Invalid reduction {reduction!r}: it must be 'none', 'mean' or 'sum'")
+
+
+def broadcast_boxes(boxes1: Tensor, boxes2: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, Tensor]:
+    """Check two sets of [..., *axes, 4] boxes, and give both the same leading dimensions."""
+    check_pair(("boxes1", "boxes2"), boxes1, boxes2)
+    kept = len(axes) + 1
+    for name, boxes in (("boxes1", boxes1), ("boxes2", boxes2)):
+        if boxes.dim() < kept or boxes.shape[-1] != 4:
+            raise ShapeError(f"{name} must be [{', '.join(('...', *axes))}, 4], got {list(boxes.shape)}")
+    first = boxes1.shape[:-kept]
+    second = boxes2.shape[:-kept]
+    if first == second:
+        return boxes1, boxes2
+    leading: list[int] = []
+    for a, b in zip_longest(first[::-1], second[::-1], fillvalue=1):
+        if a != b and a != 1 and b != 1:
+            raise ShapeError(f"boxes1 {list(boxes1.shape)} and boxes2 {list(boxes2.shape)} do not broadcast")
+        leading.insert(0, b if a == 1 else a)
+    return boxes1.expand(*leading, *boxes1.shape[-kept:]), boxes2.expand(*leading, *boxes2.shape[-kept:])

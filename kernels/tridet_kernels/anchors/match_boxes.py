@@ -1,4 +1,4 @@
-"""Matching anchors to boxes by IoU, which is never stored.
+"""Matching anchors to ground-truth boxes by IoU, which is never stored.
 
 A program takes a block of one image's anchors. They lie close together, so most boxes miss all of them: it tests many
 boxes at once against the block's hull, and visits only those that touch it.
@@ -141,8 +141,8 @@ def match_boxes_kernel(
     labels = inputs.labels + image * rows
     hull = _hull(anchor, usable)
     first_object = count
-    best = tl.zeros((BLOCK,), tl.float32)
-    chosen = tl.zeros((BLOCK,), tl.int32)
+    best_iou = tl.zeros((BLOCK,), tl.float32)
+    best_box = tl.zeros((BLOCK,), tl.int32)
     is_best = tl.zeros((BLOCK,), tl.int1)
     in_region = tl.zeros((BLOCK,), tl.int1)
     for start in range(0, count, BOXES):
@@ -152,20 +152,20 @@ def match_boxes_kernel(
         pending = _touching(boxes, tested, count, hull)
         row = tl.min(pending)
         while row < count:
-            shared, iou = _intersection_and_iou(load_box(boxes + row * 4, row < count), anchor, usable)
+            intersection, iou = _intersection_and_iou(load_box(boxes + row * 4, row < count), anchor, usable)
             if tl.load(labels + row) == IGNORED:
-                in_region |= (iou > 0) & ((shared >= 0.5 * area(anchor)) | (iou >= background_iou))
+                in_region |= (iou > 0) & ((intersection >= 0.5 * area(anchor)) | (iou >= background_iou))
             else:
-                chosen = tl.where(iou > best, row, chosen)
-                best = tl.maximum(iou, best)
+                best_box = tl.where(iou > best_iou, row, best_box)
+                best_iou = tl.maximum(iou, best_iou)
                 if box_best is not None:
                     is_best |= (iou > 0) & (iou.to(tl.int32, bitcast=True) == tl.load(box_best + image * rows + row))
             row = tl.min(tl.where(pending > row, pending, count))
 
-    chosen = tl.where(best > 0, chosen, first_object)  # all objects tie for an anchor that touches none
-    best = tl.where(first_object < count, best, -float("inf"))
-    unmatched = tl.where((best < background_iou) & ~in_region, BACKGROUND, IGNORED)
-    match = tl.where((best >= foreground_iou) | is_best, chosen, unmatched)
+    best_box = tl.where(best_iou > 0, best_box, first_object)  # all objects tie for an anchor that touches none
+    best_iou = tl.where(first_object < count, best_iou, -float("inf"))
+    unmatched = tl.where((best_iou < background_iou) & ~in_region, BACKGROUND, IGNORED)
+    match = tl.where((best_iou >= foreground_iou) | is_best, best_box, unmatched)
     tl.store(matches + image * length + index, tl.where(usable, match, IGNORED), index < length)
 
 
@@ -181,24 +181,15 @@ def match_boxes(
     matcher: Any,
 ) -> None:
     images, length = out.shape
-    inputs = Inputs(anchors, boxes, labels, box_counts)
-    sizes = {"length": length, "image_stride": length if anchors.dim() == 3 else 0, "rows": labels.shape[1]}
+    box_best = out.new_zeros(labels.shape) if matcher.low_quality else None
+    tensors = Inputs(anchors, boxes, labels, box_counts), anchor_counts, image_sizes, box_best
+    image_stride = length if anchors.dim() == 3 else 0
+    sizes = length, image_stride, labels.shape[1]
+    thresholds = matcher.foreground_iou, matcher.background_iou
 
     def grid(config: Config) -> tuple[int]:
         return (images * cdiv(length, config["BLOCK"]),)
 
-    box_best = None
     if matcher.low_quality:
-        box_best = out.new_zeros(labels.shape)
-        best_iou_kernel[grid](inputs, anchor_counts, image_sizes, box_best, **sizes, APPENDED=matcher.boxes_appended)
-    match_boxes_kernel[grid](
-        inputs,
-        anchor_counts,
-        image_sizes,
-        box_best,
-        matches=out,
-        **sizes,
-        foreground_iou=matcher.foreground_iou,
-        background_iou=matcher.background_iou,
-        APPENDED=matcher.boxes_appended,
-    )
+        best_iou_kernel[grid](*tensors, *sizes, APPENDED=matcher.boxes_appended)
+    match_boxes_kernel[grid](*tensors, out, *sizes, *thresholds, APPENDED=matcher.boxes_appended)

@@ -45,11 +45,11 @@ def sample_ranks_kernel(
 
 @triton.jit
 def _count_drawn(drawn: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    found = tl.zeros((SAMPLES,), tl.int32)
+    counts = tl.zeros((SAMPLES,), tl.int32)
     for start in range(0, limit, SAMPLES):
         slot = start + tl.arange(0, SAMPLES)
-        found += (tl.load(drawn + slot, slot < limit, NOTHING) != NOTHING).to(tl.int32)
-    return tl.sum(found)
+        counts += (tl.load(drawn + slot, slot < limit, NOTHING) != NOTHING).to(tl.int32)
+    return tl.sum(counts)
 
 
 @kernel()

@@ -24,28 +24,28 @@ class Inputs(NamedTuple):
     deltas: Any  # [samples, width, 4]
     matches: Any  # [samples]
     choices: Any  # [samples]: classes with SOFTMAX, and otherwise anchors
-    wanted: Any  # [samples, 4]
+    gt_deltas: Any  # [samples, 4]: the encoded ground truth
 
 
 @triton.jit
 def _load_samples(
     inputs: tl.tuple, row: tl.tensor, samples: tl.tensor, width: tl.tensor, SOFTMAX: tl.constexpr
 ) -> tl.tuple:
-    """Each row's own column; whether it is a sample, has such a column, and is a positive; and its box's error."""
+    """Each row's target column; whether it is a sample, has such a column, and is a positive; and its box's error."""
     match = tl.load(inputs.matches + row, row < samples, IGNORED)
     choice = tl.load(inputs.choices + row, row < samples, 0)
     taken = match > IGNORED
     if SOFTMAX:
-        own = tl.where(match >= 0, choice + 1, 0)
-        known = taken & (own < width) & ((choice >= 0) | (match < 0))
+        target = tl.where(match >= 0, choice + 1, 0)
+        known = taken & (target < width) & ((choice >= 0) | (match < 0))
     else:
-        own = choice % width
+        target = choice % width
         known = taken & (choice >= 0)
     positive = known & (match >= 0)
     side = tl.arange(0, 4)[None, :]
-    predicted = tl.load(inputs.deltas + (row * width + own)[:, None] * 4 + side, positive[:, None], 0.0)
-    error = predicted.to(tl.float32) - tl.load(inputs.wanted + row[:, None] * 4 + side, positive[:, None], 0.0)
-    return own, taken, known, positive, error
+    predicted = tl.load(inputs.deltas + (row * width + target)[:, None] * 4 + side, positive[:, None], 0.0)
+    error = predicted.to(tl.float32) - tl.load(inputs.gt_deltas + row[:, None] * 4 + side, positive[:, None], 0.0)
+    return target, taken, known, positive, error
 
 
 @triton.jit
@@ -79,8 +79,8 @@ def sampled_loss_kernel(
 ) -> None:
     """partials = this program's sums of cross-entropy and of the positives' smooth L1, each with its samples."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    own, taken, known, positive, error = _load_samples(inputs, row, samples, width, SOFTMAX)
-    logit = tl.load(inputs.logits + row * width + own, known, 0.0).to(tl.float32)
+    target, taken, known, positive, error = _load_samples(inputs, row, samples, width, SOFTMAX)
+    logit = tl.load(inputs.logits + row * width + target, known, 0.0).to(tl.float32)
     if SOFTMAX:
         peak, log_total = _log_sum_exp(inputs.logits + row * width, width, taken)
         class_loss = (peak - logit) + log_total
@@ -103,35 +103,36 @@ def sampled_loss_backward_kernel(
     beta: tl.tensor,
     SOFTMAX: tl.constexpr,
 ) -> None:
-    """logit_gradient = (probability - target) / count, and delta_gradient = smooth L1's slope / count, by upstream.
+    """logit_gradient = (probability - target) / count, and delta_gradient = d smooth L1 / count, times upstream.
 
-    Without SOFTMAX only a sample's own logit has a gradient. Only a positive's own deltas ever have one.
+    Outside a row's target column the deltas have no gradient, and without SOFTMAX the logits have none either.
     """
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    own, taken, known, positive, error = _load_samples(inputs, row, samples, width, SOFTMAX)
+    target, taken, known, positive, error = _load_samples(inputs, row, samples, width, SOFTMAX)
     class_weight = sum_gradient(upstream, divisors, 0)
-    box_slope = smooth_l1(error, beta)[1] * sum_gradient(upstream, divisors, 1)
+    grad_box = smooth_l1(error, beta)[1] * sum_gradient(upstream, divisors, 1)
     logits = inputs.logits + row * width
     if SOFTMAX:
         peak, log_total = _log_sum_exp(logits, width, taken)
     else:
-        own_slope = binary_cross_entropy(tl.load(logits + own, known, 0.0).to(tl.float32), positive.to(tl.float32))[1]
+        logit = tl.load(logits + target, known, 0.0).to(tl.float32)
+        grad_target = binary_cross_entropy(logit, positive.to(tl.float32))[1]
     for start in range(0, width, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         place = row[:, None] * width + column
         inside = (row < samples)[:, None] & (column < width)
-        is_own = column == own[:, None]
+        is_target = column == target[:, None]
         if logit_gradient is not None:
             if SOFTMAX:
                 shifted = _load_columns(logits, start, width, taken) - peak[:, None]
-                slope = tl.exp(shifted - log_total[:, None]) - is_own.to(tl.float32)
+                grad_logits = tl.exp(shifted - log_total[:, None]) - is_target.to(tl.float32)
             else:
-                slope = tl.where(is_own, own_slope[:, None], 0.0)
-            tl.store(logit_gradient + place, tl.where(known[:, None], slope * class_weight, 0.0), inside)
+                grad_logits = tl.where(is_target, grad_target[:, None], 0.0)
+            tl.store(logit_gradient + place, tl.where(known[:, None], grad_logits * class_weight, 0.0), inside)
         if delta_gradient is not None:
-            slopes = tl.where((is_own & positive[:, None])[:, :, None], box_slope[:, None, :], 0.0)
+            grad_deltas = tl.where((is_target & positive[:, None])[:, :, None], grad_box[:, None, :], 0.0)
             sides = place[:, :, None] * 4 + tl.arange(0, 4)[None, None, :]
-            tl.store(delta_gradient + sides, slopes, inside[:, :, None])
+            tl.store(delta_gradient + sides, grad_deltas, inside[:, :, None])
 
 
 def sampled_loss(out: Results, *inputs: torch.Tensor, beta: float, softmax: bool) -> None:
@@ -152,13 +153,5 @@ def sampled_loss_backward(
 ) -> None:
     samples, width = inputs[0].shape
     sampled_loss_backward_kernel[(cdiv(samples, ROWS.value),)](
-        Inputs._make(inputs),
-        upstream=tuple(upstream),
-        divisors=divisors,
-        logit_gradient=gradients.logits,
-        delta_gradient=gradients.deltas,
-        samples=samples,
-        width=width,
-        beta=beta,
-        SOFTMAX=softmax,
+        Inputs._make(inputs), tuple(upstream), divisors, *gradients, samples, width, beta, SOFTMAX=softmax
     )

@@ -45,24 +45,25 @@ def decode(deltas: tl.tuple, anchor: tl.tuple, weights: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def decode_backward(by_box: tl.tuple, box: tl.tuple, deltas: tl.tuple, anchor: tl.tuple, weights: tl.tuple) -> tl.tuple:
+def decode_backward(grad: tl.tuple, box: tl.tuple, deltas: tl.tuple, anchor: tl.tuple, weights: tl.tuple) -> tl.tuple:
     """The gradient in `deltas`, from that in the `box` that they decode to."""
-    by_width = 0.5 * (by_box[2] - by_box[0]) * (box[2] - box[0]) / weights[2]
-    by_height = 0.5 * (by_box[3] - by_box[1]) * (box[3] - box[1]) / weights[3]
+    grad_width = 0.5 * (grad[2] - grad[0]) * (box[2] - box[0]) / weights[2]
+    grad_height = 0.5 * (grad[3] - grad[1]) * (box[3] - box[1]) / weights[3]
     return (
-        (by_box[0] + by_box[2]) * (anchor[2] - anchor[0]) / weights[0],
-        (by_box[1] + by_box[3]) * (anchor[3] - anchor[1]) / weights[1],
-        tl.where(deltas[2] / weights[2] > MAX_LOG_RATIO, 0.0, by_width),
-        tl.where(deltas[3] / weights[3] > MAX_LOG_RATIO, 0.0, by_height),
+        (grad[0] + grad[2]) * (anchor[2] - anchor[0]) / weights[0],
+        (grad[1] + grad[3]) * (anchor[3] - anchor[1]) / weights[1],
+        tl.where(deltas[2] / weights[2] > MAX_LOG_RATIO, 0.0, grad_width),
+        tl.where(deltas[3] / weights[3] > MAX_LOG_RATIO, 0.0, grad_height),
     )
 
 
 @triton.jit
 def smooth_l1(error: tl.tensor, beta: tl.tensor) -> tl.tuple:
-    """The loss and its slope. With beta 0 it is L1. A NaN stays one in both."""
+    """The loss and its gradient. With beta 0 it is L1. A NaN stays one in both."""
     near = tl.abs(error) < beta
     sign = tl.where(error > 0, 1.0, tl.where(error < 0, -1.0, error))
-    return tl.where(near, 0.5 * error * error / beta, tl.abs(error) - 0.5 * beta), tl.where(near, error / beta, sign)
+    loss = tl.where(near, 0.5 * error * error / beta, tl.abs(error) - 0.5 * beta)
+    return loss, tl.where(near, error / beta, sign)
 
 
 @triton.jit

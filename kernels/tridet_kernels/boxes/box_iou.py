@@ -27,17 +27,17 @@ def _load_corners(boxes: tl.tensor, row: tl.tensor, mask: tl.tensor, FORMAT: tl.
 
 
 @triton.jit
-def _in_format(by: tl.tuple, FORMAT: tl.constexpr) -> tl.tuple:
-    """A gradient in the corners as one in the format's own four numbers."""
+def _in_format(grad: tl.tuple, FORMAT: tl.constexpr) -> tl.tuple:
+    """A gradient in the corners as one in the format's four numbers."""
     if FORMAT == "xywh":
-        by = by[0] + by[2], by[1] + by[3], by[2], by[3]
+        grad = grad[0] + grad[2], grad[1] + grad[3], grad[2], grad[3]
     if FORMAT == "cxcywh":
-        by = by[0] + by[2], by[1] + by[3], (by[2] - by[0]) * 0.5, (by[3] - by[1]) * 0.5
-    return by
+        grad = grad[0] + grad[2], grad[1] + grad[3], (grad[2] - grad[0]) * 0.5, (grad[3] - grad[1]) * 0.5
+    return grad
 
 
 @triton.jit
-def _share_of(part: tl.tensor, area: tl.tensor) -> tl.tensor:
+def _fraction(part: tl.tensor, area: tl.tensor) -> tl.tensor:
     """Rounded as PyTorch rounds it, since callers compare IoU with thresholds. Zero where there is no area."""
     return tl.where(area <= 0, 0.0, tl.div_rn(part, area))
 
@@ -71,37 +71,37 @@ def box_iou_kernel(
     a = _load_corners(first, top + row, inside, FORMAT)
     b = _load_corners(second, matrix * columns + (place - row * columns), inside, FORMAT)
     width, height, union = overlap(a, b)
-    iou = _share_of(width * height, union)
+    iou = _fraction(width * height, union)
     if GENERALIZED:
         hull_width, hull_height = hull_sides(a, b)
         hull = hull_width * hull_height
-        iou -= _share_of(hull - union, hull)
+        iou -= _fraction(hull - union, hull)
     tl.store(result + index, iou, inside)
 
 
 @kernel(*warps(8, 4))
 def box_iou_backward_kernel(
-    own: tl.tensor,  # [matrices, own_count, 4]
+    boxes: tl.tensor,  # [matrices, box_count, 4]
     others: tl.tensor,  # [matrices, other_count, 4]
-    upstream: tl.tensor,  # [matrices, own_count, other_count], or its transpose if TRANSPOSED
-    partials: tl.tensor,  # [spans, matrices, own_count, 4]
+    upstream: tl.tensor,  # [matrices, box_count, other_count], or its transpose if TRANSPOSED
+    partials: tl.tensor,  # [spans, matrices, box_count, 4]
     matrices: tl.int32,
-    own_count: tl.int32,
+    box_count: tl.int32,
     other_count: tl.int32,
     span: tl.int32,
     FORMAT: tl.constexpr,
     KIND: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> None:
-    """partials[s, m, r] = the sum, over span s of the others, of upstream[m, r, c] * d IoU / d own[m, r]."""
-    tiles = tl.cdiv(own_count, TILE)
+    """partials[s, m, r] = the sum, over span s of the others, of upstream[m, r, c] * d IoU / d boxes[m, r]."""
+    tiles = tl.cdiv(box_count, TILE)
     part = tl.program_id(1)
     matrix = (tl.program_id(0) // tiles).to(tl.int64)
     row = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
-    inside = row < own_count
-    a = _load_corners(own, matrix * own_count + row, inside, FORMAT)
+    inside = row < box_count
+    a = _load_corners(boxes, matrix * box_count + row, inside, FORMAT)
     a = a[0][:, None], a[1][:, None], a[2][:, None], a[3][:, None]
-    upstream += matrix * own_count * other_count
+    upstream += matrix * box_count * other_count
     left = tl.zeros((TILE, TILE), tl.float32)
     top = tl.zeros_like(left)
     right = tl.zeros_like(left)
@@ -110,17 +110,17 @@ def box_iou_backward_kernel(
         column = start + tl.arange(0, TILE)
         b = _load_corners(others, matrix * other_count + column, column < other_count, FORMAT)
         if TRANSPOSED:
-            pair = column[None, :].to(tl.int64) * own_count + row[:, None]
+            pair = column[None, :].to(tl.int64) * box_count + row[:, None]
         else:
             pair = row[:, None].to(tl.int64) * other_count + column[None, :]
         weight = tl.load(upstream + pair, inside[:, None] & (column < other_count)[None, :], 0.0)
-        _, by = iou_loss(a, (b[0][None, :], b[1][None, :], b[2][None, :], b[3][None, :]), 0.0, KIND)  # of 1 - IoU
-        left -= weight * by[0]
-        top -= weight * by[1]
-        right -= weight * by[2]
-        bottom -= weight * by[3]
+        _, grad = iou_loss(a, (b[0][None, :], b[1][None, :], b[2][None, :], b[3][None, :]), 0.0, KIND)  # of 1 - IoU
+        left -= weight * grad[0]
+        top -= weight * grad[1]
+        right -= weight * grad[2]
+        bottom -= weight * grad[3]
     gradient = _in_format((tl.sum(left, 1), tl.sum(top, 1), tl.sum(right, 1), tl.sum(bottom, 1)), FORMAT)
-    box = (part.to(tl.int64) * matrices + matrix) * own_count + row
+    box = (part.to(tl.int64) * matrices + matrix) * box_count + row
     tl.store(partials + box[:, None] * 4 + tl.arange(0, 4)[None, :], as_rows(gradient), inside[:, None])
 
 
@@ -132,20 +132,20 @@ def box_iou(out: torch.Tensor, first: torch.Tensor, second: torch.Tensor, *, fmt
 
 
 def _fill_gradient(
-    gradient: torch.Tensor, own: torch.Tensor, others: torch.Tensor, upstream: torch.Tensor, **constants: object
+    gradient: torch.Tensor, boxes: torch.Tensor, others: torch.Tensor, upstream: torch.Tensor, **constants: object
 ) -> None:
     if upstream.numel() == 0:
         gradient.zero_()
         return
-    matrices = math.prod(own.shape[:-2])
-    own_count = own.shape[-2]
+    matrices = math.prod(boxes.shape[:-2])
+    box_count = boxes.shape[-2]
     other_count = others.shape[-2]
-    tiles = matrices * cdiv(own_count, TILE.value)
+    tiles = matrices * cdiv(box_count, TILE.value)
     span = max(4, cdiv(other_count, cdiv(PROGRAMS, tiles) * TILE.value)) * TILE.value
     spans = cdiv(other_count, span)
-    partials = gradient if spans == 1 else own.new_empty((spans, *own.shape), dtype=torch.float32)
+    partials = gradient if spans == 1 else boxes.new_empty((spans, *boxes.shape), dtype=torch.float32)
     box_iou_backward_kernel[(tiles, spans)](
-        own, others, upstream, partials, matrices, own_count, other_count, span, **constants
+        boxes, others, upstream, partials, matrices, box_count, other_count, span, **constants
     )
     if spans > 1:
         gradient.copy_(partials.sum(0))

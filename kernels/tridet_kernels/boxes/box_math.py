@@ -60,8 +60,8 @@ def overlap(a: tl.tuple, b: tl.tuple) -> tl.tuple:
 def exact_iou(a: tl.tuple, b: tl.tuple) -> tl.tensor:
     """IoU with PyTorch's bits, in a kernel declared `exact`. Boxes that do not intersect give 0, even empty ones."""
     width, height, union = overlap(a, b)
-    shared = width * height
-    return tl.where(shared > 0, tl.div_rn(shared, union), 0.0)
+    intersection = width * height
+    return tl.where(intersection > 0, tl.div_rn(intersection, union), 0.0)
 
 
 @triton.jit
@@ -72,7 +72,7 @@ def hull_sides(a: tl.tuple, b: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def divisor(x: tl.tensor) -> tl.tensor:
-    """Makes a ratio over zero, and its slopes, zero."""
+    """Makes a ratio over zero, and its gradients, zero."""
     return tl.where(x == 0, float("inf"), x)
 
 
@@ -91,73 +91,73 @@ def _aspect_angle(width: tl.tensor, height: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _share(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def _max_gradient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """d max(a, b) / da. A tie is split evenly, as PyTorch splits it."""
     return tl.where(a > b, 1.0, tl.where(a == b, 0.5, 0.0))
 
 
 @triton.jit
 def _iou_terms(a: tl.tuple, b: tl.tuple, eps: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
-    """IoU, the penalty that KIND subtracts from it, and the loss's gradient in `a`. `by_x` is d loss / d x."""
+    """IoU, the penalty that KIND subtracts from it, and the loss's gradient in `a`. `grad_x` is d loss / d x."""
     area_eps = CIOU_EPS if KIND == "ciou" else eps
     width, height, union = overlap(a, b)
-    own_width = a[2] - a[0]
-    own_height = a[3] - a[1]
+    a_width = a[2] - a[0]
+    a_height = a[3] - a[1]
     hull_width, hull_height = hull_sides(a, b)
-    shared = width * height
-    iou = shared / divisor(union + area_eps)
-    by_iou = tl.where(iou < LEAST_IOU, 0.0, -1 / iou) if KIND == "log_iou" else -1.0
-    by_shared = by_iou / divisor(union + area_eps)
-    by_union = -by_shared * iou
+    intersection = width * height
+    iou = intersection / divisor(union + area_eps)
+    grad_iou = tl.where(iou < LEAST_IOU, 0.0, -1 / iou) if KIND == "log_iou" else -1.0
+    grad_intersection = grad_iou / divisor(union + area_eps)
+    grad_union = -grad_intersection * iou
 
     penalty = 0.0
-    by_hull_width = 0.0
-    by_hull_height = 0.0
-    by_x = 0.0
-    by_y = 0.0
+    grad_hull_width = 0.0
+    grad_hull_height = 0.0
+    grad_x = 0.0
+    grad_y = 0.0
     if KIND == "giou":  # (hull - union) / hull
         hull = hull_width * hull_height
         inverse = 1 / divisor(hull + area_eps)
         penalty = (hull - union) * inverse
-        by_union -= inverse
-        by_hull = (union + area_eps) * inverse * inverse
-        by_hull_width = by_hull * hull_height
-        by_hull_height = by_hull * hull_width
+        grad_union -= inverse
+        grad_hull = (union + area_eps) * inverse * inverse
+        grad_hull_width = grad_hull * hull_height
+        grad_hull_height = grad_hull * hull_width
     if KIND == "diou" or KIND == "ciou":  # (distance between the centres / the hull's diagonal)^2
         x = ((a[0] - b[0]) + (a[2] - b[2])) * 0.5
         y = ((a[1] - b[1]) + (a[3] - b[3])) * 0.5
         inverse = 1 / divisor(hull_width * hull_width + hull_height * hull_height + area_eps)
         penalty = (x * x + y * y) * inverse
-        by_x = x * inverse  # for each of the two edges that place the centre
-        by_y = y * inverse
-        by_hull_width = -2 * penalty * inverse * hull_width
-        by_hull_height = -2 * penalty * inverse * hull_height
-    by_own_width = by_union * own_height
-    by_own_height = by_union * own_width
+        grad_x = x * inverse  # for each of the two edges that place the centre
+        grad_y = y * inverse
+        grad_hull_width = -2 * penalty * inverse * hull_width
+        grad_hull_height = -2 * penalty * inverse * hull_height
+    grad_a_width = grad_union * a_height
+    grad_a_height = grad_union * a_width
     if KIND == "ciou":  # + alpha v, for v = (2 / pi * the gap between the aspect angles)^2 and a constant alpha
-        gap = _aspect_angle(own_width, own_height) - _aspect_angle(b[2] - b[0], b[3] - b[1])
+        gap = _aspect_angle(a_width, a_height) - _aspect_angle(b[2] - b[0], b[3] - b[1])
         v = 0.40528473 * gap * gap
         alpha = v / divisor(1 - iou + v + eps)
         penalty += alpha * v
-        by_angle = 2 * 0.40528473 * alpha * gap / divisor(own_width * own_width + own_height * own_height)
-        by_own_width += by_angle * own_height
-        by_own_height -= by_angle * own_width
+        grad_angle = 2 * 0.40528473 * alpha * gap / divisor(a_width * a_width + a_height * a_height)
+        grad_a_width += grad_angle * a_height
+        grad_a_height -= grad_angle * a_width
 
-    by_shared = tl.where(shared > 0, by_shared - by_union, 0.0)
-    by_width = by_shared * height
-    by_height = by_shared * width
+    grad_intersection = tl.where(intersection > 0, grad_intersection - grad_union, 0.0)
+    grad_width = grad_intersection * height
+    grad_height = grad_intersection * width
     # An edge of `a` bounds the intersection if it lies inside `b`'s, and the hull otherwise.
-    left = _share(a[0], b[0])
-    top = _share(a[1], b[1])
-    right = _share(b[2], a[2])
-    bottom = _share(b[3], a[3])
-    by_box = (
-        by_x - (by_own_width + left * by_width + (1 - left) * by_hull_width),
-        by_y - (by_own_height + top * by_height + (1 - top) * by_hull_height),
-        by_x + (by_own_width + right * by_width + (1 - right) * by_hull_width),
-        by_y + (by_own_height + bottom * by_height + (1 - bottom) * by_hull_height),
+    left = _max_gradient(a[0], b[0])
+    top = _max_gradient(a[1], b[1])
+    right = _max_gradient(b[2], a[2])
+    bottom = _max_gradient(b[3], a[3])
+    grad_box = (
+        grad_x - (grad_a_width + left * grad_width + (1 - left) * grad_hull_width),
+        grad_y - (grad_a_height + top * grad_height + (1 - top) * grad_hull_height),
+        grad_x + (grad_a_width + right * grad_width + (1 - right) * grad_hull_width),
+        grad_y + (grad_a_height + bottom * grad_height + (1 - bottom) * grad_hull_height),
     )
-    return iou, penalty, by_box
+    return iou, penalty, grad_box
 
 
 @triton.jit
@@ -166,9 +166,9 @@ def iou_loss(a: tl.tuple, b: tl.tuple, eps: tl.tensor, KIND: tl.constexpr) -> tl
 
     KIND is "log_iou", "iou", "giou", "diou" or "ciou".
     """
-    iou, penalty, by_box = _iou_terms(a, b, eps, KIND)
+    iou, penalty, grad_box = _iou_terms(a, b, eps, KIND)
     loss = -tl.log(tl.where(iou < LEAST_IOU, LEAST_IOU, iou)) if KIND == "log_iou" else 1 - iou + penalty
-    return loss, by_box
+    return loss, grad_box
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tridet_kernels.boxes import box_math
 from tridet_kernels.boxes.box_math import as_rows, load_rows
-from tridet_kernels.primitives.reduction import compact_upstream, reduction_scale
+from tridet_kernels.primitives.sums import compact_upstream, reduction_scale
 from tridet_kernels.runtime.launch import Gradients, cdiv, kernel, warps
 
 BLOCK = tl.constexpr(256)  # boxes per program
@@ -24,7 +24,7 @@ def iou_loss_kernel(
     REDUCED: tl.constexpr,
     KIND: tl.constexpr,
 ) -> None:
-    """losses[n] = loss(first[n], second[n]). If REDUCED, each program stores `scale` times the sum of its own."""
+    """losses[n] = loss(first[n], second[n]). If REDUCED, each program stores `scale` times the sum of its losses."""
     row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = row < count
     loss, _ = box_math.iou_loss(load_rows(first, row, inside), load_rows(second, row, inside), eps, KIND)
@@ -55,11 +55,11 @@ def iou_loss_backward_kernel(
     weight = scale * (tl.load(upstream) if UNIFORM else tl.load(upstream + row, inside)[:, None])
     sides = row[:, None] * 4 + tl.arange(0, 4)[None, :]
     if first_gradient is not None:
-        _, slopes = box_math.iou_loss(a, b, eps, KIND)
-        tl.store(first_gradient + sides, as_rows(slopes) * weight, inside[:, None])
+        _, gradient = box_math.iou_loss(a, b, eps, KIND)
+        tl.store(first_gradient + sides, as_rows(gradient) * weight, inside[:, None])
     if second_gradient is not None:
-        _, slopes = box_math.iou_loss(b, a, eps, KIND)
-        tl.store(second_gradient + sides, as_rows(slopes) * weight, inside[:, None])
+        _, gradient = box_math.iou_loss(b, a, eps, KIND)
+        tl.store(second_gradient + sides, as_rows(gradient) * weight, inside[:, None])
 
 
 def iou_loss(
@@ -88,15 +88,7 @@ def iou_loss_backward(
 ) -> None:
     count = first.numel() // 4
     upstream, uniform = compact_upstream(upstream)
+    scale = reduction_scale(reduction, count)
     iou_loss_backward_kernel[(cdiv(count, BLOCK.value),)](
-        first,
-        second,
-        upstream,
-        first_gradient=gradients.first,
-        second_gradient=gradients.second,
-        count=count,
-        eps=eps,
-        scale=reduction_scale(reduction, count),
-        UNIFORM=uniform,
-        KIND=kind,
+        first, second, upstream, *gradients, count, eps, scale, UNIFORM=uniform, KIND=kind
     )

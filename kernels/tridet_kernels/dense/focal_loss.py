@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tridet_kernels.dense.focal_math import focal_arguments, soft_focal
 from tridet_kernels.dense.targets import BACKGROUND
-from tridet_kernels.primitives.reduction import compact_upstream, reduction_scale
+from tridet_kernels.primitives.sums import compact_upstream, reduction_scale
 from tridet_kernels.runtime.launch import Gradients, cdiv, kernel, warps
 
 BLOCK = tl.constexpr(2048)  # logits per program, whatever the config, so that the number of partial sums is known

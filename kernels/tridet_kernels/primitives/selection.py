@@ -1,13 +1,13 @@
-"""The highest ranks of many rows, sorted, in three launches for all levels and images.
+"""Sorted top-k of many rows, in three launches for all levels and images.
 
-A rank is an int64 that holds an int32 key and then the reversed index. All in a row differ, so ties between keys go to
-the lowest index, and equal keys are no harder than any others.
+The values are ranks. A rank is an int64 that holds an int32 key and then the reversed index, so all in a row differ,
+and ties between keys go to the lowest index.
 
-1. A row is dealt into shares. Each finds a bound that its part of the wanted number of ranks reach.
-2. The ranks that reach the lowest bound survive. They include all the wanted ones, and are about twice as many.
-3. A few survivors split the others into buckets. Each bucket is sorted by counting.
+1. Each row is split into interleaved parts. Each part finds a bound that at least k / parts of its ranks reach.
+2. The ranks that reach the lowest bound survive. They include the top k, and are about twice as many.
+3. A few survivors are pivots that split the others into buckets. Each bucket is sorted by counting.
 
-How the row is dealt and split, and the order of the survivors, change only the time that this takes.
+The choice of parts and pivots, and the order of the survivors, change only the time that this takes.
 """
 
 from __future__ import annotations
@@ -21,21 +21,21 @@ import triton
 import triton.language as tl
 
 from tridet_kernels.primitives.levels import pick
-from tridet_kernels.runtime.launch import INTERPRETING, Site, cdiv, kernel
+from tridet_kernels.runtime.launch import INTERPRETING, LaunchCache, cdiv, kernel
 
 NOTHING = tl.constexpr(-(2**63))  # below every rank, and never selected
 HIGHEST = tl.constexpr(2**63 - 1)
 # Triton compiles anew when an integer in a tuple becomes 1, a multiple of 16 or an int64. MARK + 2 * n keeps its kind.
 MARK = tl.constexpr(2**62 + 1)
 
-SHORT = 5  # times the ranks wanted: a row up to this long is sorted as it is
-SHARE = 8192  # ranks in a share, at most
-RUN = tl.constexpr(4)  # neighbours that go to one share, and fill a sector of memory
+SHORT = 5  # times k: a row up to this long is sorted as it is
+PART = 8192  # ranks in a part, at most
+RUN = tl.constexpr(4)  # neighbours that go to one part, and fill a sector of memory
 STEPS = tl.constexpr(8)  # stretches loaded at once
 RANKS = tl.constexpr(2048)  # loaded at once
 MOST_BUCKETS = tl.constexpr(256)
 # The interpreter pays for each program and operation, and hardly for their size.
-LANES = tl.constexpr(512 if INTERPRETING else 128)  # maxima in a share
+LANES = tl.constexpr(512 if INTERPRETING else 128)  # maxima in a part
 BUCKET = tl.constexpr(256 if INTERPRETING else 64)  # ranks, on average
 
 
@@ -74,33 +74,33 @@ def _scramble(seed: tl.tensor, end: tl.tensor) -> tl.tensor:
 @kernel()
 def select_bounds_kernel(
     ranks: tl.tensor,  # per level [per_level, length]
-    tallies: tl.tensor,  # [rows, 1 + shares]: the count of survivors, and the bounds
+    tallies: tl.tensor,  # [rows, 1 + parts]: the count of survivors, and the bounds
     offsets: tl.tuple,  # MARK + 2 * the sum of the lengths before each level, and of all
     per_level: tl.int32,
-    shares: tl.int32,
+    parts: tl.int32,
     quota: tl.int32,
 ) -> None:
-    """bound[share] = the `quota`-th highest of the maxima of the share's lanes, or NOTHING if too few have one.
+    """bound[part] = the `quota`-th highest of the maxima of the part's lanes, or NOTHING if too few have one.
 
-    Each stretch of shares * LANES ranks is rotated, and then gives one rank to every lane of every share.
+    Each stretch of parts * LANES ranks is rotated, and then gives one rank to every lane of every part.
     """
-    row = tl.program_id(0) // shares
-    share = tl.program_id(0) % shares
+    row = tl.program_id(0) // parts
+    part = tl.program_id(0) % parts
     start, length = _locate_row(row, offsets, per_level)
-    stretch = shares * LANES
+    stretch = parts * LANES
     lane = tl.arange(0, LANES)[None, :]
-    seat = (lane // RUN * shares + share) * RUN + lane % RUN
+    slot = (lane // RUN * parts + part) * RUN + lane % RUN
     highest = tl.full((STEPS, LANES), NOTHING, tl.int64)
     for first in range(0, (length + stretch - 1) // stretch, STEPS):
         step = first + tl.arange(0, STEPS)[:, None]
-        place = seat + _scramble(step, stretch)
+        place = slot + _scramble(step, stretch)
         index = step.to(tl.int64) * stretch + tl.where(place < stretch, place, place - stretch)
         highest = tl.maximum(highest, tl.load(ranks + start + index, index < length, NOTHING))
     maxima = tl.max(highest, 0)
     reaching = tl.sum((maxima[:, None] >= maxima[None, :]).to(tl.int32), 0)
-    tally = tallies + row.to(tl.int64) * (1 + shares)
-    tl.store(tally + 1 + share, tl.max(tl.where(reaching >= quota, maxima, NOTHING)))
-    tl.store(tally, 0, share == 0)
+    tally = tallies + row.to(tl.int64) * (1 + parts)
+    tl.store(tally + 1 + part, tl.max(tl.where(reaching >= quota, maxima, NOTHING)))
+    tl.store(tally, 0, part == 0)
 
 
 @kernel()
@@ -110,7 +110,7 @@ def select_survivors_kernel(
     tallies: tl.tensor,
     offsets: tl.tuple,
     per_level: tl.int32,
-    shares: tl.int32,
+    parts: tl.int32,
     blocks: tl.int32,  # per row
 ) -> None:
     """survivors[:count] = the ranks that reach the lowest of the row's bounds, in any order."""
@@ -120,15 +120,15 @@ def select_survivors_kernel(
     if first < length:
         index = first + tl.arange(0, RANKS)
         rank = tl.load(ranks + start + index, index < length, NOTHING)
-        tally = tallies + row.to(tl.int64) * (1 + shares)
+        tally = tallies + row.to(tl.int64) * (1 + parts)
         bounds = tl.full((LANES,), HIGHEST, tl.int64)
-        for first_share in range(0, shares, LANES):
-            share = first_share + tl.arange(0, LANES)
-            bounds = tl.minimum(bounds, tl.load(tally + 1 + share, share < shares, HIGHEST))
+        for first_part in range(0, parts, LANES):
+            part = first_part + tl.arange(0, LANES)
+            bounds = tl.minimum(bounds, tl.load(tally + 1 + part, part < parts, HIGHEST))
         survives = (rank >= tl.min(bounds)) & (rank != NOTHING)
-        found = tl.sum(survives.to(tl.int32))
-        if found > 0:
-            before = tl.atomic_add(tally, found.to(tl.int64), sem="relaxed")
+        survivor_count = tl.sum(survives.to(tl.int32))
+        if survivor_count > 0:
+            before = tl.atomic_add(tally, survivor_count.to(tl.int64), sem="relaxed")
             tl.store(survivors + start + before + tl.cumsum(survives.to(tl.int32), 0) - 1, rank, survives)
 
 
@@ -140,29 +140,29 @@ def select_sort_kernel(
     best: tl.tensor,  # [rows, limit]
     offsets: tl.tuple,
     per_level: tl.int32,
-    shares: tl.int32,
+    parts: tl.int32,
     buckets: tl.int32,  # per row, at most
     limit: tl.int32,
 ) -> None:
     """best[the number of ranks above a rank] = that rank, and NOTHING after the last.
 
-    A program takes the ranks from its own splitter down to just above the next. The first one's is HIGHEST.
+    A program takes the ranks from its pivot down to just above the next. The first program's pivot is HIGHEST.
     """
     row = (tl.program_id(0) // buckets).to(tl.int64)
     bucket = tl.program_id(0) % buckets
     start, length = _locate_row(row, offsets, per_level)
     if tallies is not None:
-        length = tl.load(tallies + row * (1 + shares))
+        length = tl.load(tallies + row * (1 + parts))
     count = length.to(tl.int32)
-    splitters = tl.minimum(count // BUCKET, buckets - 1)
-    if bucket <= splitters:
+    pivots = tl.minimum(count // BUCKET, buckets - 1)
+    if bucket <= pivots:
         ranks += start
         best += row * limit
-        spacing = count // tl.maximum(splitters, 1)
+        spacing = count // tl.maximum(pivots, 1)
         which = tl.arange(0, MOST_BUCKETS)
-        splitter = tl.load(ranks + which * spacing + _scramble(which, spacing), which < splitters, NOTHING)
-        upper = tl.min(tl.where(which == bucket - 1, splitter, HIGHEST))
-        lower = tl.max(tl.where(splitter < upper, splitter, NOTHING))
+        pivot = tl.load(ranks + which * spacing + _scramble(which, spacing), which < pivots, NOTHING)
+        upper = tl.min(tl.where(which == bucket - 1, pivot, HIGHEST))
+        lower = tl.max(tl.where(pivot < upper, pivot, NOTHING))
 
         above = tl.zeros((RANKS,), tl.int32)
         for first in range(0, tl.where(upper == NOTHING, 0, count), RANKS):
@@ -201,22 +201,22 @@ def _sort_by_counting(ranks: tl.tensor, size: tl.tensor, out: tl.tensor, limit: 
         index = first + tl.arange(0, BUCKET)
         rank = tl.load(ranks + index, index < size, NOTHING)
         above = tl.zeros((BUCKET, BUCKET), tl.int32)
-        for first_rival in range(0, size, BUCKET):
-            other = first_rival + tl.arange(0, BUCKET)
-            rival = tl.load(ranks + other, other < size, NOTHING)
-            above += (rival[:, None] > rank[None, :]).to(tl.int32)
+        for first_other in range(0, size, BUCKET):
+            other_index = first_other + tl.arange(0, BUCKET)
+            other = tl.load(ranks + other_index, other_index < size, NOTHING)
+            above += (other[:, None] > rank[None, :]).to(tl.int32)
         place = tl.sum(above, 0)
         tl.store(out + place, rank, (index < size) & (place < limit))
 
 
 @functools.cache
-def _site(device: torch.device, levels: int, short: bool) -> Site:
+def _launch_cache(device: torch.device, levels: int, short: bool) -> LaunchCache:
     """Launches that agree in these agree in all that Triton compiles for."""
     return {}
 
 
 def select(ranks: torch.Tensor, per_level: int, lengths: Sequence[int], limit: int) -> torch.Tensor:
-    """[levels * per_level, limit]: each row's highest ranks, from the highest down, and then NOTHING.
+    """[levels * per_level, limit]: each row's top-k ranks for k = `limit`, from the highest down, and then NOTHING.
 
     Args:
         ranks: A new int64 tensor, which this overwrites. It holds level after level, each as [per_level, its length].
@@ -224,27 +224,27 @@ def select(ranks: torch.Tensor, per_level: int, lengths: Sequence[int], limit: i
     rows = len(lengths) * per_level
     longest = max(lengths)
     short = longest <= SHORT * limit
-    site = _site(ranks.device, len(lengths), short)
+    cache = _launch_cache(ranks.device, len(lengths), short)
     mark = MARK.value
     offsets = tuple([mark + 2 * before for before in accumulate(lengths, initial=0)])
     spare = torch.empty_like(ranks)
     tallies = None
-    shares = 0
+    parts = 0
     to_sort = longest
     if not short:
-        shares = max(cdiv(4 * limit, LANES.value), cdiv(longest, SHARE))  # four lanes or more for each rank wanted
-        quota = cdiv(limit, shares)
+        parts = max(cdiv(4 * limit, LANES.value), cdiv(longest, PART))  # four lanes or more for each of the top k
+        quota = cdiv(limit, parts)
         blocks = cdiv(longest, RANKS.value)
-        tallies = ranks.new_empty((rows, 1 + shares))
-        select_bounds_kernel.launch_at(site, (rows * shares, 1), ranks, tallies, offsets, per_level, shares, quota)
+        tallies = ranks.new_empty((rows, 1 + parts))
+        select_bounds_kernel.launch_at(cache, (rows * parts, 1), ranks, tallies, offsets, per_level, parts, quota)
         select_survivors_kernel.launch_at(
-            site, (rows * blocks, 1), ranks, spare, tallies, offsets, per_level, shares, blocks
+            cache, (rows * blocks, 1), ranks, spare, tallies, offsets, per_level, parts, blocks
         )
         ranks, spare = spare, ranks
-        to_sort = shares * (2 * quota + 6)  # as a rule: a small quota makes the bounds differ more
+        to_sort = parts * (2 * quota + 6)  # as a rule: a small quota makes the bounds differ more
     buckets = min(1 + to_sort // BUCKET.value, MOST_BUCKETS.value)
     best = ranks.new_empty((rows, limit))
     select_sort_kernel.launch_at(
-        site, (rows * buckets, 1), ranks, spare, tallies, best, offsets, per_level, shares, buckets, limit
+        cache, (rows * buckets, 1), ranks, spare, tallies, best, offsets, per_level, parts, buckets, limit
     )
     return best

@@ -98,19 +98,21 @@ def finish_losses_kernel(
 
 def finish_losses(out: Results, partials: torch.Tensor, extra: torch.Tensor | None = None, least: float = 0.0) -> None:
     """Fill a `Losses`."""
-    finish_losses_kernel[(1,)](
-        partials,
-        extra,
-        tuple(out.values),
-        out.counts,
-        out.divisors,
-        rows=partials.shape[0],
-        extras=0 if extra is None else extra.shape[0],
-        least=least,
-    )
+    extras = 0 if extra is None else extra.shape[0]
+    rows = partials.shape[0]
+    finish_losses_kernel[(1,)](partials, extra, tuple(out.values), out.counts, out.divisors, rows, extras, least)
 
 
 @triton.jit
 def sum_gradient(upstream: tl.tuple, divisors: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
     """The gradient of a loss's sum, from those of the finished losses."""
     return tl.load(upstream[INDEX]) / tl.load(divisors + INDEX)
+
+
+def reduction_scale(reduction: str, count: int) -> float:
+    return 1 / max(1, count) if reduction == "mean" else 1.0
+
+
+def compact_upstream(upstream: torch.Tensor) -> tuple[torch.Tensor, bool]:
+    """The gradient of the result, and whether it is one number, as it also is after the caller's `.sum()`."""
+    return (upstream.contiguous(), False) if any(upstream.stride()) else (upstream, True)

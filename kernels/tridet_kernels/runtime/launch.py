@@ -6,7 +6,6 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -29,7 +28,6 @@ Gradients = Any
 
 # The binaries for one place in a program, at which every launch of a kernel has the same kind of arguments.
 LaunchCache = dict[tuple["Kernel", bool], Binary]
-Site = LaunchCache
 
 
 class Kernel(tuning.Tunable):
@@ -50,7 +48,7 @@ class Kernel(tuning.Tunable):
         return functools.partial(self.launch, grid)
 
     def launch(self, grid: Grid, /, *arguments: Any, **keywords: Any) -> Binary | None:
-        """Returns the binary, if it would serve a like launch again."""
+        """Launch, compiling first if need be. Returns the binary if another launch of this kind may reuse it."""
         shape = grid(self.default) if callable(grid) else grid
         programs = math.prod(shape)
         if programs == 0:
@@ -95,16 +93,12 @@ class Kernel(tuning.Tunable):
 
     def _launch_publicly(self, shape: tuple[int, ...], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         """Through Triton's own launch path, in the default config."""
-        with _triton_lock:
-            context: AbstractContextManager[Any]
-            if INTERPRETING:
-                context = triton_internals.repaired_interpreter()
-            else:
-                triton_internals.say_once(_UNKNOWN_TRITON)
-                first = arguments[0] if arguments else keywords[self.parameters[0]]
-                context = torch.cuda.device_of(first[0] if isinstance(first, tuple) else first)
-            with context:
-                self.fn[shape](*arguments, **keywords, **self.default, **self.options)
+        first = arguments[0] if arguments else keywords[self.parameters[0]]
+        if not INTERPRETING:
+            triton_internals.say_once(_UNKNOWN_TRITON)
+        device = torch.cuda.device_of(first[0] if isinstance(first, tuple) else first)
+        with _triton_lock, triton_internals.repaired_interpreter() if INTERPRETING else device:
+            self.fn[shape](*arguments, **keywords, **self.default, **self.options)
 
     def _bind_first(self, *arguments: Any, **keywords: Any) -> Any:
         """Making the binder starts Triton's driver, so it waits for the first launch."""

@@ -51,15 +51,12 @@ def choose(kernel: Tunable, first: torch.Tensor, grid: Grid, arguments: dict[str
         if shipped in map(keywords_of, kernel.configs):
             kernel.tuned[key] = shipped
         elif not torch.cuda.is_current_stream_capturing():
-            kernel.tuned[key] = _fastest(kernel, first, variant, grid, arguments)
+            # An in-place kernel is tuned on copies: the tuner's `restore_value` cannot see inside tuples.
+            copies = {name: _copied(arguments[name]) for name in kernel.in_place}
+            keywords = arguments | copies | kernel.options
+            fastest = fastest_config(kernel.fn, kernel.configs, variant, grid, keywords, first.is_cuda)
+            kernel.tuned[key] = keywords_of(fastest)
     return kernel.tuned.get(key)
-
-
-def _fastest(kernel: Tunable, first: torch.Tensor, variant: str, grid: Grid, arguments: dict[str, Any]) -> Config:
-    # An in-place kernel is tuned on copies: the tuner's own `restore_value` cannot see inside tuples.
-    copies = {name: _copied(arguments[name]) for name in kernel.in_place}
-    keywords = arguments | copies | kernel.options
-    return keywords_of(fastest_config(kernel.fn, kernel.configs, variant, grid, keywords, first.is_cuda))
 
 
 def _copied(value: Any) -> Any:

@@ -32,8 +32,8 @@ def _overlaps(anchors: Tensor, boxes: Tensor, labels: Tensor, matcher: Matcher) 
             box_best = iou.amax(1, keepdim=True)
             is_best |= (iou == box_best.masked_fill(box_best <= 0, torch.inf)).any(0)
     for region in boxes[labels == IGNORED]:
-        shared, iou = reference.intersection_and_iou(anchors, region[None])
-        in_region |= reference.lies_in(anchors, shared, iou, matcher.background_iou)[0]
+        intersection, iou = reference.intersection_and_iou(anchors, region[None])
+        in_region |= reference.lies_in(anchors, intersection, iou, matcher.background_iou)[0]
     return Overlaps(best, box_index, is_best, in_region)
 
 
@@ -46,7 +46,7 @@ def match_boxes(anchors: Tensor, *inputs: Any, matcher: Matcher) -> Tensor:
         return matches
     edges = anchors.mT.contiguous().expand(len(boxes), 4, -1)  # each coordinate in a row of its own is faster
     for image, count in enumerate(box_counts.clamp(min=0).tolist()):
-        own = edges[image].where(usable[image], torch.nan).T
-        overlaps = _overlaps(own, boxes[image, :count], labels[image, :count], matcher)
+        usable_anchors = edges[image].where(usable[image], torch.nan).T
+        overlaps = _overlaps(usable_anchors, boxes[image, :count], labels[image, :count], matcher)
         matches[image] = reference.label_anchors(overlaps, usable[image], matcher)
     return matches

@@ -8,10 +8,7 @@ from torch import Tensor
 from tridet import ops
 from tridet.core.structures import IGNORED, Proposals
 from tridet.detection.roi_head import RoIConfig, sample_proposals
-from tridet.diagnostics.workload import Call, Setting, with_gradients, workload
-
-STRIDES = (8, 16, 32, 64, 128)
-FLOAT32 = (torch.float32,)
+from tridet.diagnostics.workload import FLOAT32, STRIDES, Call, Setting, differentiated, with_gradients, workload
 
 
 def _anchors(setting: Setting) -> Tensor:
@@ -39,12 +36,9 @@ def sampled_losses(setting: Setting) -> Call:
     targets, anchors = setting.targets(80), _anchors(setting)
     samples = ops.sample_boxes(anchors, ops.match_boxes(anchors, targets, 0.5, 0.3, True), targets, 40, 0.5)
     inputs = [setting.randn(samples.matches.numel(), width) for width in (3, 12, 81, 324)]
-
-    def call() -> list[Tensor]:
-        losses = ops.rpn_loss(inputs[0], inputs[1], samples) | ops.roi_loss(inputs[2], inputs[3], samples)
-        return with_gradients([*losses.values()], inputs)
-
-    return call
+    return lambda: with_gradients(
+        ops.rpn_loss(inputs[0], inputs[1], samples) | ops.roi_loss(inputs[2], inputs[3], samples), inputs
+    )
 
 
 @workload()
@@ -52,13 +46,7 @@ def gather_patches(setting: Setting) -> Call:
     maps, per_image = setting.maps(256, STRIDES), 256 if setting.large else 6
     cells = sum(height * width for height, width in setting.level_shapes(STRIDES))
     centres = torch.randint(cells, (setting.images, per_image), generator=setting.generator).to(setting.device)
-    upstream = setting.randn(centres.numel() * 9, 256).detach().view(-1, 3, 3, 256)
-
-    def call() -> list[Tensor]:
-        patches, on_map = ops.gather_patches(maps, centres, 3)
-        return [patches, on_map, *torch.autograd.grad(patches, maps, upstream)]
-
-    return call
+    return differentiated(setting, lambda: ops.gather_patches(maps, centres, 3), *maps)
 
 
 def _retinanet(setting: Setting, box_loss: str) -> Call:
@@ -66,7 +54,7 @@ def _retinanet(setting: Setting, box_loss: str) -> Call:
     logits, deltas = setting.maps(3 * 20, STRIDES, mean=-3), setting.maps(3 * 4, STRIDES, std=0.3)
     matches = ops.match_boxes(anchors, targets, 0.5, 0.3, True)
     return lambda: with_gradients(
-        [*ops.retinanet_loss(logits, deltas, anchors, matches, targets, box_loss).values()], [*logits, *deltas]
+        ops.retinanet_loss(logits, deltas, anchors, matches, targets, box_loss), logits + deltas
     )
 
 

@@ -9,9 +9,7 @@ from tridet.core.structures import Proposals
 from tridet.detection.dense import fcos_detections
 from tridet.detection.roi_head import RoIConfig, box_detections
 from tridet.detection.rpn import RPNConfig, rpn_proposals
-from tridet.diagnostics.workload import Call, Setting, workload
-
-STRIDES = (8, 16, 32, 64, 128)
+from tridet.diagnostics.workload import FLOAT32, STRIDES, Call, Setting, workload
 
 
 def _logits(setting: Setting, *shape: int) -> torch.Tensor:
@@ -19,7 +17,7 @@ def _logits(setting: Setting, *shape: int) -> torch.Tensor:
     return setting.randn(*shape, mean=-3, std=1.5).detach().mul(8).round().div(8)
 
 
-@workload(dtypes=(torch.float32,), layouts=(False,))
+@workload(dtypes=FLOAT32, layouts=(False,))
 def nms(setting: Setting) -> Call:
     count = 20_000 if setting.large else 300
     boxes = setting.random_boxes(count).round()

@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from tridet import ops
-from tridet.diagnostics.workload import Call, Setting, workload
+from tridet.diagnostics.workload import FLOAT32, STRIDES, Call, Setting, workload
 from tridet.fusion.executor.network import FrozenNorm, GroupNorm, Network, Step
 from tridet.ops.layers.pad_targets import pad_targets
 
-STRIDES = (8, 16, 32, 64, 128)
 CHANNELS_LAST = (True,)
 CHANNELS = 256
 POINTWISE = Step(source=0, stride=(1, 1), padding=(0, 0), dilation=(1, 1), groups=CHANNELS)
@@ -42,7 +41,7 @@ def _frozen_norm(setting: Setting, size: int = CHANNELS) -> list[Tensor]:
 
 
 def _differentiated(setting: Setting, run: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Call:
-    upstream: list[Tensor] = []  # the first call's, since one of each backend's own would differ in its last bit
+    upstream: list[Tensor] = []  # from the first call, so that both backends get the same bits
 
     def call() -> list[Tensor]:
         autocast = torch.autocast(setting.device.type, setting.dtype, enabled=setting.dtype != torch.float32)
@@ -134,7 +133,7 @@ def folded_weights(setting: Setting) -> Call:
     return _differentiated(setting, lambda: network([x]), weights)
 
 
-@workload(dtypes=(torch.float32,), layouts=(False,))
+@workload(dtypes=FLOAT32, layouts=(False,))
 def padded_targets(setting: Setting) -> Call:
     targets = setting.targets(80).to_list()
     targets[1]["labels"][-1] = 80

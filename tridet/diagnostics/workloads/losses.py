@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from tridet import ops
-from tridet.diagnostics.workload import Call, Setting, workload
+from tridet.diagnostics.workload import FLOAT32, Call, Setting, differentiated, workload
 from tridet.runtime.backend import backend_for
 
-FLOAT32, NO_LAYOUT = (torch.float32,), (False,)
-
-
-def _differentiated(setting: Setting, op: Callable[[], Tensor], shape: Sequence[int], *inputs: Tensor) -> Call:
-    upstream = setting.randn(*shape, mean=64, std=16).detach()
-
-    def call() -> list[Tensor]:
-        result = op()
-        return [result, *torch.autograd.grad(result, inputs, upstream.to(result.dtype))]
-
-    return call
+NO_LAYOUT = (False,)
+_differentiated = functools.partial(differentiated, mean=64, std=16)  # large, as from a loss scaler
 
 
 def _locations(setting: Setting) -> int:
@@ -43,40 +35,36 @@ def _box_loss(loss: Callable[..., Tensor], first: Tensor, second: Tensor, reduct
 @workload(layouts=NO_LAYOUT)
 def box_iou(setting: Setting) -> Call:
     first, second = _boxes(setting, _locations(setting)), _boxes(setting, setting.boxes).detach()
-    shape = (*first.shape[:2], setting.boxes)
-    return _differentiated(setting, lambda: ops.box_iou(first, second), shape, first)
+    return _differentiated(setting, lambda: ops.box_iou(first, second), first)
 
 
 @workload(dtypes=FLOAT32, layouts=NO_LAYOUT)
 def generalized_box_iou(setting: Setting) -> Call:
     first, second = _boxes(setting, _locations(setting)).detach(), _boxes(setting, setting.boxes)
-    shape = (*first.shape[:2], setting.boxes)
-    return _differentiated(setting, lambda: ops.generalized_box_iou(first, second), shape, second)
+    return _differentiated(setting, lambda: ops.generalized_box_iou(first, second), second)
 
 
 @workload(layouts=NO_LAYOUT)
 def generalized_box_iou_loss(setting: Setting) -> Call:
     first, second = _boxes(setting, _locations(setting)), _boxes(setting, _locations(setting)).detach()
-    return _differentiated(setting, lambda: _box_loss(ops.generalized_box_iou_loss, first, second, "sum"), (), first)
+    return _differentiated(setting, lambda: _box_loss(ops.generalized_box_iou_loss, first, second, "sum"), first)
 
 
 @workload(dtypes=FLOAT32, layouts=NO_LAYOUT)
 def complete_box_iou_loss(setting: Setting) -> Call:
     first, second = _boxes(setting, _locations(setting)), _boxes(setting, _locations(setting))
-    return _differentiated(
-        setting, lambda: _box_loss(ops.complete_box_iou_loss, first, second), first.shape[:2], first, second
-    )
+    return _differentiated(setting, lambda: _box_loss(ops.complete_box_iou_loss, first, second), first, second)
 
 
 @workload(layouts=NO_LAYOUT)
 def focal_loss_of_labels(setting: Setting) -> Call:
     logits = setting.randn(setting.images, _locations(setting), 80, mean=-3)
     labels = torch.randint(-1, 80, logits.shape[:2], generator=setting.generator).to(setting.device)
-    return _differentiated(setting, lambda: ops.sigmoid_focal_loss(logits, labels, reduction="sum"), (), logits)
+    return _differentiated(setting, lambda: ops.sigmoid_focal_loss(logits, labels, reduction="sum"), logits)
 
 
 @workload(dtypes=FLOAT32, layouts=NO_LAYOUT)
 def focal_loss_of_soft_targets(setting: Setting) -> Call:
     shape = (setting.images, _locations(setting), 91)
     logits, targets = setting.randn(*shape), setting.randn(*shape).detach().sigmoid().requires_grad_()
-    return _differentiated(setting, lambda: ops.sigmoid_focal_loss(logits, targets, gamma=1.5), shape, logits, targets)
+    return _differentiated(setting, lambda: ops.sigmoid_focal_loss(logits, targets, gamma=1.5), logits, targets)

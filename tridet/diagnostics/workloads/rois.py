@@ -8,20 +8,14 @@ import torch
 from torch import Tensor
 
 from tridet import ops
-from tridet.diagnostics.workload import Call, Setting, workload
+from tridet.diagnostics.workload import Call, Setting, differentiated, workload
 
 STRIDES = (4, 8, 16, 32)
 
 
-def _pooled(setting: Setting, pool: Callable[[Tensor], Tensor], maps: Sequence[Tensor], size: int) -> Call:
+def _pooled(setting: Setting, pool: Callable[[Tensor], Tensor], maps: Sequence[Tensor]) -> Call:
     boxes = setting.random_boxes(setting.images, 512 if setting.large else min(setting.boxes, 4))
-    upstream = setting.randn(boxes.numel() // 4 * maps[0].shape[1], size, size).detach()
-
-    def call() -> list[Tensor]:
-        pooled = pool(boxes)
-        return [pooled, *torch.autograd.grad(pooled, maps, upstream.view(pooled.shape))]
-
-    return call
+    return differentiated(setting, lambda: pool(boxes), *maps)
 
 
 def _small(setting: Setting) -> int:
@@ -39,17 +33,16 @@ def multiscale_roi_align(setting: Setting) -> Call:
         setting,
         lambda boxes: ops.multiscale_roi_align(maps, boxes, 7, strides, counts=counts, canonical_scale=scale),
         maps,
-        7,
     )
 
 
 @workload(dtypes=(torch.float32, torch.bfloat16), layouts=(True,))
 def roi_align_adaptive(setting: Setting) -> Call:
     maps = setting.maps(64, [8])
-    return _pooled(setting, lambda boxes: ops.roi_align(maps[0], list(boxes), 5, 1 / 8, aligned=True), maps, 5)
+    return _pooled(setting, lambda boxes: ops.roi_align(maps[0], list(boxes), 5, 1 / 8, aligned=True), maps)
 
 
 @workload()
 def roi_pool(setting: Setting) -> Call:
     maps = setting.maps(512 if setting.large else 128, [16])
-    return _pooled(setting, lambda boxes: ops.roi_pool(maps[0], list(boxes), 7, 1 / 16), maps, 7)
+    return _pooled(setting, lambda boxes: ops.roi_pool(maps[0], list(boxes), 7, 1 / 16), maps)

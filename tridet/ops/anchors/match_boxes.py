@@ -1,4 +1,4 @@
-"""Matching anchors or proposals to the boxes of a whole batch."""
+"""Matching anchors or proposals to the ground truth of a whole batch."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def match_boxes(
     image_sizes: Tensor | None = None,
     boxes_appended: bool = False,
 ) -> Tensor:
-    """Give each anchor the box that it overlaps most, then the one of lowest index. Memory is linear in both.
+    """Give each anchor the ground-truth box of highest IoU, the first in a tie. Memory is linear in both.
 
     A box labelled `IGNORED` is a region to ignore, and no anchor is matched to it. An anchor that would be background
     is ignored if at least half of it lies in such a region, or if their IoU reaches `low`.

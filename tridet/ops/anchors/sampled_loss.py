@@ -24,7 +24,7 @@ _sampled_loss = Op(
     reference.sampled_loss,
     _two_losses,
     differentiable=("logits", "deltas"),
-    saved=("divisors", "logits", "deltas", "matches", "choices", "wanted"),
+    saved=("divisors", "logits", "deltas", "matches", "choices", "gt_deltas"),
 )
 
 

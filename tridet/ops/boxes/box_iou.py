@@ -7,9 +7,9 @@ from torch import Tensor
 from torchvision.ops import box_iou as torchvision_box_iou
 from torchvision.ops import generalized_box_iou as torchvision_generalized_box_iou
 
+from tridet.ops.checks import broadcast_boxes
 from tridet.ops.drop_in import drop_in
 from tridet.ops.op import Op
-from tridet.ops.pair_checks import broadcast_boxes
 from tridet.reference.boxes import box_iou as reference
 
 FORMATS = ("xyxy", "xywh", "cxcywh")

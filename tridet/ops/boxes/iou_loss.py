@@ -6,9 +6,9 @@ import torch
 import torchvision.ops
 from torch import Tensor
 
+from tridet.ops.checks import broadcast_boxes, check_reduction
 from tridet.ops.drop_in import drop_in
 from tridet.ops.op import Op
-from tridet.ops.pair_checks import broadcast_boxes, check_reduction
 from tridet.reference.boxes import iou_loss as reference
 
 

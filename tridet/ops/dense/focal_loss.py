@@ -10,10 +10,9 @@ from torch import Tensor
 
 from tridet.core.dense_config import ClassLoss
 from tridet.cpu.dense import focal_loss as cpu
-from tridet.ops.checks import ShapeError, check_floating
+from tridet.ops.checks import ShapeError, check_floating, check_pair, check_reduction
 from tridet.ops.drop_in import drop_in
 from tridet.ops.op import Op
-from tridet.ops.pair_checks import check_pair, check_reduction
 from tridet.reference.dense import focal_loss as reference
 
 

@@ -1,4 +1,4 @@
-"""Matching anchors to boxes by IoU (Ren et al., 2015, section 3.1.2)."""
+"""Matching anchors to ground-truth boxes by IoU (Ren et al., 2015, section 3.1.2)."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Matcher(NamedTuple):
 
 
 class Overlaps(NamedTuple):
-    """How each anchor lies among some boxes."""
+    """How each anchor overlaps one image's ground truth."""
 
     iou: Tensor  # with the object that it overlaps most; -inf if there are none
     box_index: Tensor  # of that object
@@ -46,14 +46,14 @@ def usable_anchors(
 
 def intersection_and_iou(anchors: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
     """[..., N, A] each, for [..., A, 4] anchors and [..., N, 4] boxes. The IoU is 0 if a coordinate is NaN."""
-    shared, union = edge_overlap(boxes[..., None, :].unbind(-1), anchors[..., None, :, :].unbind(-1))
-    return shared, (shared / union).nan_to_num(0)
+    intersection, union = edge_overlap(boxes[..., None, :].unbind(-1), anchors[..., None, :, :].unbind(-1))
+    return intersection, (intersection / union).nan_to_num(0)
 
 
-def lies_in(anchors: Tensor, shared: Tensor, iou: Tensor, background_iou: float) -> Tensor:
+def lies_in(anchors: Tensor, intersection: Tensor, iou: Tensor, background_iou: float) -> Tensor:
     """[..., N, A]: whether half of the anchor is inside the box, or their IoU is too high for background."""
     area = (anchors[..., 2] - anchors[..., 0]) * (anchors[..., 3] - anchors[..., 1])
-    return (iou > 0) & ((shared >= 0.5 * area[..., None, :]) | (iou >= background_iou))
+    return (iou > 0) & ((intersection >= 0.5 * area[..., None, :]) | (iou >= background_iou))
 
 
 def label_anchors(overlaps: Overlaps, usable: Tensor, matcher: Matcher) -> Tensor:
@@ -82,8 +82,8 @@ def match_boxes(
         return usable.int()
     is_object = (real_rows(targets) & (labels != IGNORED))[..., None]
     is_region = (real_rows(targets) & (labels == IGNORED))[..., None]
-    shared, iou = intersection_and_iou(anchors, boxes)
-    in_region = (is_region & lies_in(anchors, shared, iou, matcher.background_iou)).any(1)
+    intersection, iou = intersection_and_iou(anchors, boxes)
+    in_region = (is_region & lies_in(anchors, intersection, iou, matcher.background_iou)).any(1)
     iou = torch.where(is_object & usable[:, None], iou, -torch.inf)
     best, box_index = iou.max(1)
     is_best = ((iou > 0) & (iou == iou.amax(2, keepdim=True))).any(1)

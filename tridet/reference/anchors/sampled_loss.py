@@ -12,12 +12,12 @@ from tridet.reference.reduction import Losses, divide
 
 
 def sampled_loss(
-    logits: Tensor, deltas: Tensor, matches: Tensor, choices: Tensor, wanted: Tensor, *, beta: float, softmax: bool
+    logits: Tensor, deltas: Tensor, matches: Tensor, choices: Tensor, gt_deltas: Tensor, *, beta: float, softmax: bool
 ) -> Losses:
-    """Each of the [B, S] samples owns one of the K columns of logits [B * S, K] and deltas [B * S, 4K].
+    """Each of the [B, S] samples has one of the K columns of logits [B * S, K] and deltas [B * S, 4K].
 
     With `softmax`, `choices` are the positives' classes, which follow the background's column. Otherwise they are
-    anchor indices, and the columns are the anchors of a cell. `wanted` is the positives' [B, S, 4] encoded boxes.
+    anchor indices, and the columns are a cell's anchors. `gt_deltas` [B, S, 4] is the encoded ground truth.
     """
     width = logits.shape[1]
     taken = matches.flatten() > IGNORED
@@ -36,9 +36,9 @@ def sampled_loss(
     class_loss = (class_losses * taken).masked_fill(unknown, torch.nan).sum()
 
     predicted = widen(deltas.gather(1, column * 4 + torch.arange(4, device=column.device)))
-    wanted = wanted.flatten(0, 1).to(predicted.dtype)
-    predicted = torch.where((positive & ~unknown)[:, None], predicted, wanted)
-    box_loss = F.smooth_l1_loss(predicted, wanted, reduction="sum", beta=beta)
+    gt_deltas = gt_deltas.flatten(0, 1).to(predicted.dtype)
+    predicted = torch.where((positive & ~unknown)[:, None], predicted, gt_deltas)
+    box_loss = F.smooth_l1_loss(predicted, gt_deltas, reduction="sum", beta=beta)
 
     count = taken.sum()
     return divide([class_loss, box_loss], [count, count])

@@ -21,7 +21,7 @@ def _corners(boxes: Tensor, fmt: str) -> Edges:
     return edges
 
 
-def _share_of(part: Tensor, area: Tensor) -> Tensor:
+def _fraction(part: Tensor, area: Tensor) -> Tensor:
     """Zero, with zero gradients, where there is no area."""
     return part / F.threshold(area, 0, math.inf)
 
@@ -30,10 +30,10 @@ def box_iou(first: Tensor, second: Tensor, *, fmt: str, generalized: bool) -> Te
     """[..., N, M] for [..., N, 4] and [..., M, 4] with the same leading dimensions."""
     rows = _corners(first.unsqueeze(-2), fmt)
     columns = _corners(second.unsqueeze(-3), fmt)
-    shared, union = edge_overlap(rows, columns)
-    iou = _share_of(shared, union)
+    intersection, union = edge_overlap(rows, columns)
+    iou = _fraction(intersection, union)
     if not generalized:
         return iou
     hull_width, hull_height = hull_sides(rows, columns)
     hull = hull_width * hull_height
-    return iou - _share_of(hull - union, hull)
+    return iou - _fraction(hull - union, hull)

@@ -17,8 +17,8 @@ def edge_overlap(a: Edges, b: Edges) -> tuple[Tensor, Tensor]:
     """Areas of the intersection and of the union."""
     width = (torch.minimum(a[2], b[2]) - torch.maximum(a[0], b[0])).relu()
     height = (torch.minimum(a[3], b[3]) - torch.maximum(a[1], b[1])).relu()
-    shared = width * height
-    return shared, (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
+    intersection = width * height
+    return intersection, (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - intersection
 
 
 def hull_sides(a: Edges, b: Edges) -> tuple[Tensor, Tensor]:
@@ -26,16 +26,16 @@ def hull_sides(a: Edges, b: Edges) -> tuple[Tensor, Tensor]:
     return torch.maximum(a[2], b[2]) - torch.minimum(a[0], b[0]), torch.maximum(a[3], b[3]) - torch.minimum(a[1], b[1])
 
 
-def ratio(above: Tensor, below: Tensor, eps: float = 0) -> Tensor:
-    """above / (below + eps). Without an eps, a ratio over zero is zero, and so are its gradients."""
-    return above / (below + eps if eps else below.masked_fill(below.logical_not(), math.inf))
+def ratio(numerator: Tensor, denominator: Tensor, eps: float = 0) -> Tensor:
+    """numerator / (denominator + eps). Without an eps, a ratio over zero is zero, and so are its gradients."""
+    return numerator / (denominator + eps if eps else denominator.masked_fill(denominator.logical_not(), math.inf))
 
 
 def _aspect_angle(box: Edges) -> Tensor:
     """atan(width / height), and 0 for a point."""
     width = box[2] - box[0]
     height = box[3] - box[1]
-    # atan2 has slopes at zero height, where the quotient has none. It differs by pi for a negative height.
+    # atan2 has gradients at zero height, where the quotient has none. It differs by pi for a negative height.
     sign = torch.where(height < 0, -1, 1)
     return torch.atan2(width * sign, height * sign)
 
@@ -45,8 +45,8 @@ def iou_and_penalty(a: Tensor, b: Tensor, kind: str, eps: float = 1e-7) -> tuple
     first = a.unbind(-1)
     second = b.unbind(-1)
     area_eps = CIOU_EPS if kind == "ciou" else eps
-    shared, union = edge_overlap(first, second)
-    iou = ratio(shared, union, area_eps)
+    intersection, union = edge_overlap(first, second)
+    iou = ratio(intersection, union, area_eps)
     if kind in ("iou", "log_iou"):
         return iou, 0.0
     hull_width, hull_height = hull_sides(first, second)

@@ -34,13 +34,9 @@ def _private(path: str, fallback: Any = None) -> Any:
         return fallback
 
 
-def _is_known() -> bool:
-    version = tuple(map(int, triton.__version__.split(".")[:2]))
-    names = ("JITFunction.create_binder", "compiler.CompiledKernel.run", "knobs.compilation.scope", "runtime.driver")
-    return version <= NEWEST_KNOWN and all(_private(name) is not None for name in names)
-
-
-IS_KNOWN = _is_known()
+_NEEDED = ("JITFunction.create_binder", "compiler.CompiledKernel.run", "knobs.compilation.scope", "runtime.driver")
+_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
+IS_KNOWN = _VERSION <= NEWEST_KNOWN and all(_private(name) is not None for name in _NEEDED)
 INTERPRETING: bool = _private("knobs.runtime.interpret", os.environ.get("TRITON_INTERPRET") == "1")
 _driver = _private("runtime.driver")
 

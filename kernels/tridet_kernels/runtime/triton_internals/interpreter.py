@@ -9,16 +9,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-_ABSENT = object()
 
 
 def _widen(handle: TensorHandle) -> TensorHandle:
@@ -98,15 +97,7 @@ def repairs() -> list[tuple[Any, str, Any]]:
 
 @contextmanager
 def repaired(repairs: list[tuple[Any, str, Any]]) -> Iterator[None]:
-    originals = [(owner, name, getattr(owner, name, _ABSENT)) for owner, name, _ in repairs]
-    for owner, name, value in repairs:
-        setattr(owner, name, value)
-    try:
-        with np.errstate(all="ignore"):  # a GPU does not warn about masked-out lanes either
-            yield
-    finally:
-        for owner, name, value in originals:
-            if value is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, value)
+    with ExitStack() as stack, np.errstate(all="ignore"):  # a GPU does not warn about masked-out lanes either
+        for owner, name, value in repairs:
+            stack.enter_context(patch.object(owner, name, value, create=True))
+        yield
