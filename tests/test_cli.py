@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
@@ -414,3 +415,31 @@ def test_predict_names_the_cap_that_cuts_its_result(capsys, tmp_path, checkpoint
     ]
     assert "3 detections that reach" in run(capsys, *words, "--no-draw", "--min-score", 0, "--max-detections", 3)[2]
     assert "--max-detections" not in run(capsys, *words, "--no-draw", "--min-score", 0.9, "--max-detections", 3)[2]
+
+
+@needs_libraries
+def test_two_16_bit_data_sets_give_the_model_their_classes_and_one_scale(capsys, tmp_path):
+    for name, frames in (("x", {"a": 30510, "c": 30200}), ("y", {"b": 30100, "c": 30300})):
+        write(tmp_path / name, each(frames, "{}.xml", lambda frame: voc(frame, "{}.png")))
+        for frame, warmth in frames.items():
+            values = np.full((40, 80), 30000, np.uint16)
+            values[:, :40] = warmth
+            Image.fromarray(values).save(tmp_path / name / f"{frame}.png")
+    both = ["--data", tmp_path / "x", "--data", tmp_path / "y"]
+    assert run(capsys, "train", *both, *TOY_RUN, "--out", tmp_path / "run")[0] == 0
+    model = tridet.load(tmp_path / "run")
+    low, high = model.config.pixel_range
+    assert (model.class_names, low) == (("cat", "dog"), 30000)
+    assert high in (30300, 30510)  # one of the images is held out
+    words = ["--checkpoint", tmp_path / "run", "--out", tmp_path / "out", "--min-score", 1]
+    assert run(capsys, "predict", tmp_path / "y/b.png", *words)[0] == 0
+    with Image.open(tmp_path / "out/drawn/b.jpg") as drawn:
+        assert drawn.getpixel((9, 9))[0] == pytest.approx(255 * 100 / (high - low), abs=2)
+
+
+@needs_libraries
+def test_eval_names_a_cap_below_an_images_objects(capsys, tmp_path, checkpoint):
+    data = write(tmp_path / "data", {"labels.json": coco("a"), "a.jpg": None})
+    words = ["eval", "--data", data, "--checkpoint", checkpoint, "--json"]
+    assert "raise --max-detections" in run(capsys, *words, "--max-detections", 1)[2]
+    assert "raise --max-detections" not in run(capsys, *words)[2]

@@ -60,8 +60,9 @@ def run(arguments: argparse.Namespace) -> int:
     print_line(f"{len(written)} detections in {len(split)} images reach --min-score {written_score}")
     print_line(f"They are in {out / 'detections.json'}")
     if arguments.draw:
+        pixel_range = options.get("pixel_range") or model.config.pixel_range
         with outputs.writing() as scratch:
-            save_drawings(scratch / "drawn", split, results, drawn_score)
+            save_drawings(scratch / "drawn", split, results, drawn_score, pixel_range=pixel_range)
         origin = ", the model's threshold," if arguments.min_score is None and model.threshold is not None else ""
         drawn = (results.scores >= drawn_score).sum()
         print_line(f"The {drawn} that reach {drawn_score}{origin} are drawn in {out / 'drawn'}")
