@@ -64,7 +64,7 @@ def test_the_fine_tuning_script_saves_weights_that_torchvision_loads(tmp_path, m
 def test_the_readmes_first_model_is_fused_throughout(monkeypatch):
     """It is the model that the README's table times. Random weights stand in for the download."""
     monkeypatch.setattr(WeightsEnum, "get_state_dict", lambda *_, **__: {})
-    monkeypatch.setattr(detection.FCOS, "load_state_dict", lambda *_: None)
+    monkeypatch.setattr(torch.nn.Module, "load_state_dict", lambda *_: None)
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     names = {}
     exec(re.search(r"^```py\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)[1], names)
