@@ -27,7 +27,7 @@ Results = Any
 Gradients = Any
 
 # The binaries for one place in a program, at which every launch of a kernel has the same kind of arguments.
-LaunchCache = dict[tuple["Kernel", bool], Binary]
+LaunchCache = dict[Any, Any]  # a caller may also keep further caches in it, under its own keys
 
 
 class Kernel(tuning.Tunable):

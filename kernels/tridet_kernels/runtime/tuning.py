@@ -48,7 +48,7 @@ def choose(kernel: Tunable, first: torch.Tensor, grid: Grid, arguments: dict[str
     key = first.device, variant
     if key not in kernel.tuned:
         shipped = measured_configs(first.device).get(kernel.name, {}).get(variant)
-        if shipped in map(keywords_of, kernel.configs):
+        if shipped and shipped in [keywords_of(config) for config in kernel.configs]:
             kernel.tuned[key] = shipped
         elif not torch.cuda.is_current_stream_capturing():
             # An in-place kernel is tuned on copies: the tuner's `restore_value` cannot see inside tuples.
