@@ -1,6 +1,7 @@
 """What autograd may do to an op's kernels between their forward and backward passes, and after them."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -27,6 +28,20 @@ def test_saved_tensors_may_come_back_in_another_layout(family, backend, device):
     with torch.autograd.graph.saved_tensors_hooks(elsewhere, lambda saved: saved):
         actual = losses_and_gradients(fast, *inputs)
     assert_same_training(actual, losses_and_gradients(model, *inputs))
+
+
+def test_threads_can_share_a_fused_network_from_its_first_call(kernels, device):
+    network = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 2, 1)).to(device)
+    images = [torch.randn(1, 3, side, side, device=device, requires_grad=True) for side in range(4, 8)]
+
+    def step(image):
+        output = network(image)
+        return output, torch.autograd.grad(output.square().sum(), [image, *network.parameters()])
+
+    expected = list(map(step, images))
+    fusion.fuse(network)
+    with ThreadPoolExecutor(len(images)) as pool:
+        torch.testing.assert_close(list(pool.map(step, images)), expected)
 
 
 def test_a_gradient_penalty_is_refused_and_not_dropped(kernels, device):

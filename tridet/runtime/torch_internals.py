@@ -139,6 +139,10 @@ def version_of(tensor: Tensor) -> object:
 
 # Modules
 
+# For `isinstance`: every kind of batch norm.
+BATCH_NORMS = _private(
+    "nn.modules.batchnorm._BatchNorm", (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+)
 _HOOK_DICTS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODULE_DICTS = ("_modules", "_parameters", "_buffers", *_HOOK_DICTS)
 GLOBAL_HOOK_DICTS = [_private(f"nn.modules.module._global{name}") for name in _HOOK_DICTS]
