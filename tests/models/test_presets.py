@@ -18,7 +18,7 @@ from tridet.data import make_shapes
 from tridet.diagnostics.agreement import assert_agree
 from tridet.evaluation import assigner_of
 from tridet.models.config import config_from_dict
-from tridet.training import train_unchecked
+from tridet.training import train
 
 PUBLISHED = {  # the rule, the bins, and the gains of the class, box and distribution losses
     "task_aligned": (ops.DenseConfig.yolo(full_reach=True), 16, (2, 7.5, 1.5)),
@@ -123,9 +123,9 @@ def test_a_run_resumes_to_the_same_weights(tmp_path):
     data = make_shapes(tmp_path / "shapes", train=4, val=1, size=(48, 64))
     settings = toy.settings(dense={"assigner": {"top_k": 4}})
     settings |= {"data": str(data), "preset": "task_aligned", "steps": 3, "min_size": 48, "eval_every": 0}
-    whole = train_unchecked(settings | {"out": tmp_path / "whole"}, quiet=True)
-    train_unchecked(settings | {"out": tmp_path / "paused", "stop_after": 1}, quiet=True)
-    resumed = train_unchecked({"out": tmp_path / "paused"}, resume=True, quiet=True)
+    whole = train(**settings | {"out": tmp_path / "whole"}, quiet=True)
+    train(**settings | {"out": tmp_path / "paused", "stop_after": 1}, quiet=True)
+    resumed = train(**{"out": tmp_path / "paused"}, resume=True, quiet=True)
     assert resumed.model.config.dense.assigner == ops.TaskAligned(top_k=4)
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
 

@@ -20,8 +20,7 @@ from tridet.exporting import writing as exporting
 from tridet.fusion.swap import unswap_all
 from tridet.models.backbones import catalog as backbones
 from tridet.runtime.settings import merged
-from tridet.training import TrainStep, make_optimizer
-from tridet.training.start import train_unchecked
+from tridet.training import TrainStep, make_optimizer, train
 
 timm = pytest.importorskip("timm")
 
@@ -239,11 +238,11 @@ def test_a_run_resumes_exactly_and_loads_without_the_hub(family, run, tmp_path):
     file = classifier_file("test_efficientnet_gn" if family == "fcos_tiny" else "test_efficientnet", tmp_path)
     options = {key: value for key, value in toy.OPTIONS[family].items() if key != "backbone"}
     run |= {"model": family, "backbone": f"timm/{file.stem}", "model_options": options}
-    whole = train_unchecked(run | {"out": str(tmp_path / "whole")}).model
-    train_unchecked(run | {"stop_after": 2})
+    whole = train(**run | {"out": str(tmp_path / "whole")}).model
+    train(**run | {"stop_after": 2})
     first = timm.models.load_state_dict(str(file))
     file.unlink()
-    train_unchecked(run, resume=True)
+    train(**run, resume=True)
     loaded = models.load(run["out"])
     torch.testing.assert_close(loaded.state_dict(), whole.state_dict(), rtol=0, atol=0)
     body = loaded.backbone.body.net.state_dict()

@@ -48,7 +48,7 @@ def test_torchrun_takes_a_backend_that_the_platform_has(has_nccl, backend, monke
 
 @pytest.mark.parametrize(("best", "advice"), [(torch.float16, "fp32"), (torch.bfloat16, "bf16 or fp32")])
 def test_a_diverged_run_is_advised_a_precision_that_its_gpu_has(best, advice, settings, monkeypatch):
-    monkeypatch.setattr("tridet.training.loop.compute_dtype", lambda precision, device: best)
+    monkeypatch.setattr("tridet.training.run.log.compute_dtype", lambda precision, device: best)
     monkeypatch.setattr("tridet.training.TrainStep.__call__", lambda step, batch: {"loss": torch.tensor(torch.nan)})
     with pytest.raises(Diverged, match=f"--precision {advice}$"):
         train(**settings | {"precision": "fp16", "steps": 1})

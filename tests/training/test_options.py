@@ -14,7 +14,7 @@ from tridet.data import TrainLoader, load_dataset
 from tridet.diagnostics.agreement import assert_agree
 from tridet.training import RECIPES, TrainConfig, TrainStep, make_optimizer, train
 from tridet.training.optim.optimizer import learning_rate
-from tridet.training.stages import ALTERNATING, Staged
+from tridet.training.stages import ALTERNATING, StagedModel
 
 STEPS = 9
 
@@ -122,7 +122,7 @@ def test_half_precision_takes_float32s_step(precision, dtype, clip_norm, device)
 
 def test_alternating_stages_train_the_parts_that_the_paper_names():
     model = toy.model("faster_rcnn_tiny")
-    staged = Staged(model, alternating=True)
+    staged = StagedModel(model, alternating=True)
     batch = Batch.from_lists(*stock.batch("cpu"))
     first_backbone = copy.deepcopy(model.backbone.state_dict())
     changed = []

@@ -14,7 +14,8 @@ from torchvision.transforms import v2
 import tridet
 from tests.support import toy
 from tridet.models.weights.checkpoint import Checkpoint
-from tridet.training import loop, train
+from tridet.training import train
+from tridet.training.run import validation
 from tridet.training.run.pipelines import describe_pipeline
 
 EPOCH = 6
@@ -26,7 +27,7 @@ def scripted(settings, monkeypatch):
     """Settings for a run of five epochs, and each epoch's weights. The epochs score `APS`, with thresholds 0.01 up."""
     pytest.importorskip("pycocotools")
     monkeypatch.setattr("tridet.training.run.folder.RunFolder.draw", lambda *_: None)  # which takes longer than the run
-    evaluate_model = loop.evaluate_model
+    evaluate_model = validation.evaluate_model
     weights = []
 
     def evaluate(model, *arguments, **options):
@@ -40,7 +41,7 @@ def scripted(settings, monkeypatch):
         scores = dataclasses.replace(real.scores, figures=figures, threshold=(1 + epoch) / 100)
         return dataclasses.replace(real, scores=scores)
 
-    monkeypatch.setattr(loop, "evaluate_model", evaluate)
+    monkeypatch.setattr(validation, "evaluate_model", evaluate)
     return settings | {"steps": EPOCH * len(APS), "eval_every": 1, "device": "cpu"}, weights
 
 

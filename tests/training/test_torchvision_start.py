@@ -19,7 +19,6 @@ from tridet import Batch, models
 from tridet.models.weights.starting_points import TORCHVISION, read_starting_point
 from tridet.training import train
 from tridet.training.run.first_model import _describe_assumed
-from tridet.training.run.origin import Origin
 
 FCOS, RCNN = TORCHVISION
 COCO = get_model_weights(FCOS).COCO_V1.meta["categories"]
@@ -100,7 +99,7 @@ def test_a_name_detects_what_torchvision_does(name, capsys):
     start = read_starting_point(name)
     assert torch.equal(torch.get_rng_state(), before)
     assert (len(start.class_names), start.config.frozen_norm) == (80, True)
-    assert start.config.name == Origin(name).model_name()
+    assert start.config.name == TORCHVISION[name]
     model = models.from_config(start.config.with_options(same))
     model.load_state_dict(start.weights)
     [found] = model.double().predict(Batch.from_lists(images)).to_list()

@@ -10,6 +10,7 @@ from tridet.data import load_dataset, make_shapes
 from tridet.evaluation import save_drawings
 from tridet.evaluation.scores import first_known
 from tridet.runtime.files import OutputFolder
+from tridet.runtime.reporter import Reporter
 from tridet.training import train
 from tridet.training.run.folder import RunFolder
 
@@ -58,8 +59,8 @@ def run(arguments: argparse.Namespace) -> None:
 def _check_replaceable(outputs: OutputFolder) -> None:
     """A demo replaces an earlier demo, and nothing else."""
     outputs.check("shapes/**/*", "drawn/**/*")
-    folder = RunFolder(outputs.path)
-    folder.workplace(resume=False, overwrite=True)
+    folder = RunFolder(outputs.path, Reporter())
+    folder.working_folder(resume=False, overwrite=True)
     trained_on = Path(str((folder.recorded_settings() or {}).get("data")))
     if folder.checkpoint.exists() and not (trained_on.name == "shapes" and (outputs.path / "shapes").exists()):
         raise FileExistsError(f"{folder.checkpoint} is not from a demo: choose another --out")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -148,6 +148,11 @@ def _describe_held_out(count: int, earlier: int, seed: int) -> str:
 
 def _untrained_classes(train: Split) -> list[str]:
     labels = set(train.labels[train.is_object()].tolist())
-    names = [quoted(name) for label, name in enumerate(train.classes) if label not in labels]
+    names = [name for label, name in enumerate(train.classes) if label not in labels]
+    return [f"no training image has a box of {quoted_names(names)}"] if names else []
+
+
+def quoted_names(names: Sequence[str]) -> str:
+    """The first few, for a message."""
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return [f"no training image has a box of {', '.join(names[:_NAMES_SHOWN])}{more}"] if names else []
+    return ", ".join(map(quoted, names[:_NAMES_SHOWN])) + more

@@ -84,19 +84,19 @@ def recorded_images(split: Split, record: HeldOut) -> tuple[list[int], list[int]
         return _by_names(split, record), []
     wanted = Counter(tuple(entry[2:]) for entry in record)
     known = with_beginnings(wanted)
-    found: list[int] = []
+    indices: list[int] = []
     copies: list[int] = []
     for index, file in enumerate(split.files):
         if (content := signature(file, known)) is not None:
-            (found if wanted[content] > 0 else copies).append(index)
+            (indices if wanted[content] > 0 else copies).append(index)
             wanted[content] -= 1
-    return found, copies
+    return indices, copies
 
 
 def find_held_out(split: Split, record: HeldOut) -> Split | None:
     """The images of `split` that a run held out, or None if it has none of them."""
-    found, _ = recorded_images(split, record)
-    return split.subset(found, "held-out") if found else None
+    indices, _ = recorded_images(split, record)
+    return split.subset(indices, "held-out") if indices else None
 
 
 def _label(split: Split, index: int) -> tuple[str, str]:
@@ -107,8 +107,8 @@ def _by_names(split: Split, record: HeldOut) -> list[int]:
     """Names alone decide where the data was renumbered, if no two are alike. Under half of them is other data."""
     labels = [_label(split, index) for index in range(len(split))]
     wanted = {(entry[0], entry[1]) for entry in record}
-    found = [index for index, label in enumerate(labels) if label in wanted]
-    if len(found) < len(wanted) and len({name for _, name in labels}) == len(labels):
+    indices = [index for index, label in enumerate(labels) if label in wanted]
+    if len(indices) < len(wanted) and len({name for _, name in labels}) == len(labels):
         names = {name for _, name in wanted}
-        found = [index for index, (_, name) in enumerate(labels) if name in names]
-    return found if 2 * len(found) >= len(wanted) else []
+        indices = [index for index, (_, name) in enumerate(labels) if name in names]
+    return indices if 2 * len(indices) >= len(wanted) else []

@@ -42,15 +42,15 @@ _PROBES = (_size, _sample, _digest)
 
 def signature(path: str, known: set[Signature] | None = None) -> Signature | None:
     """All that identifies a file. None if it cannot be read or, as soon as that shows, is not one of the `known`."""
-    found: Signature = ()
+    probed: Signature = ()
     for probe in _PROBES:
         try:
-            found += (probe(path),)
+            probed += (probe(path),)
         except (OSError, ValueError):
             return None
-        if known is not None and found not in known:
+        if known is not None and probed not in known:
             return None
-    return found
+    return probed
 
 
 def content_keys(files: Iterable[str]) -> ContentKeys:

@@ -67,6 +67,6 @@ def load_backbone(model: Detector, source: Pretrained = True) -> None:
     body.load_state_dict(loaded, strict=False)
     for layer, aliases in declared.box_head_weights.items():
         for kind, parameter in model.get_submodule(f"roi_heads.box_head.{layer}").named_parameters():
-            found = [weights[key] for alias in aliases if (key := f"{alias}.{kind}") in weights]
-            if found and found[0].numel() == parameter.numel():
-                parameter.detach().copy_(found[0].view(parameter.shape))
+            matches = [weights[key] for alias in aliases if (key := f"{alias}.{kind}") in weights]
+            if matches and matches[0].numel() == parameter.numel():
+                parameter.detach().copy_(matches[0].view(parameter.shape))

@@ -6,7 +6,7 @@ import contextlib
 import gc
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +31,12 @@ class Compiled(nn.Module):
             return self.function(*arguments)
 
 
+class _Captured(NamedTuple, Generic[Inputs, Result]):
+    graph: torch.cuda.CUDAGraph
+    inputs: Inputs  # which each replay reads
+    result: Result  # which each replay overwrites
+
+
 class CudaGraphs(Generic[Inputs, Result]):
     """One piece of work, captured once per shape of batch. Every call does it exactly once, whichever way it runs.
 
@@ -45,7 +51,7 @@ class CudaGraphs(Generic[Inputs, Result]):
         if device.type != "cuda":
             raise ValueError(f"capture needs a CUDA GPU, and the model is on {device}")
         self.device = device
-        self.graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Inputs, Result]] = {}
+        self.graphs: dict[Shape, _Captured[Inputs, Result]] = {}
         self._report = report or (lambda line: None)
         self._calls = Counter[Shape]()
         self._peaks: dict[Shape, int] = {}  # the bytes that each shape's last eager call needed
@@ -104,13 +110,13 @@ class CudaGraphs(Generic[Inputs, Result]):
         torch.cuda.current_stream().wait_stream(self._stream)
         return result
 
-    def _capture(self, work: Callable[[Inputs], Result], batch: Inputs) -> tuple[torch.cuda.CUDAGraph, Inputs, Result]:
+    def _capture(self, work: Callable[[Inputs], Result], batch: Inputs) -> _Captured[Inputs, Result]:
         inputs = map_tensors(lambda tensor: tensor.to(self.device, copy=True), batch)
         graph = torch.cuda.CUDAGraph()
         # A loader's thread may pin memory meanwhile, which the default mode takes for an error.
         capture = torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local")
         with collector_paused(), capture:
-            return graph, inputs, work(inputs)
+            return _Captured(graph, inputs, work(inputs))
 
 
 @contextlib.contextmanager

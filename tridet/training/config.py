@@ -19,8 +19,7 @@ from tridet.runtime.settings import checked, replaced
 
 DEFAULT_EPOCHS = 12  # with no length given, this or `DEFAULT_STEPS`, whichever is longer
 DEFAULT_STEPS = 1200
-# AdamW moves each weight by about the rate, whatever its gradient. With batch norm frozen nothing undoes the growth
-# that this causes, and at the full rate a pretrained backbone's last map is fifty times as large within 300 steps.
+# AdamW moves each weight by about the rate, whatever its gradient, and frozen batch norm does not undo that growth.
 SLOW_BACKBONE = 0.1
 # How runs behaved before these settings were recorded
 _AS_IN_0_1 = {"scale_jitter": 0.0, "color_jitter": 0.0, "backbone_lr_factor": 1.0, "keep": "last"}
@@ -85,7 +84,9 @@ class TrainConfig:
         None, f"the backbone's relative rate (default: {SLOW_BACKBONE} with frozen batch norm, but 1 for sgd)", ge=0
     )
     clip_norm: float = _setting(10.0, "the limit on the gradient's norm; 0 for none", ge=0)
-    average: float = _setting(0.0, "keep a moving average of the weights with this decay, such as 0.999", ge=0, lt=1)
+    average: float = _setting(
+        0.0, "keep an EMA (moving average) of the weights with this decay, such as 0.999", ge=0, lt=1
+    )
     precision: Precision = _setting("auto", "auto is bf16 on a GPU that has it, fp16 on an older one, else fp32")
     # How to run
     device: str = _setting("auto", "cpu, cuda, cuda:N or mps; auto takes a CUDA GPU if there is one", free=True)
@@ -142,8 +143,10 @@ class TrainConfig:
     def differences(self, other: TrainConfig) -> list[str]:
         """The settings in which the two would learn different weights."""
         names = [setting.name for setting in dataclasses.fields(self) if not setting.metadata.get("free")]
-        own, others = json.loads(json.dumps([self.to_dict(), other.to_dict()]))  # as recorded: a tuple equals its list
-        return [name for name in names if own[name] != others[name]]
+        before, after = json.loads(
+            json.dumps([self.to_dict(), other.to_dict()])
+        )  # as recorded: a tuple equals its list
+        return [name for name in names if before[name] != after[name]]
 
 
 def _as_paths(paths: object) -> tuple[object, ...]:

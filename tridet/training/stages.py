@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from tridet.core.structures import Batch
+from tridet.models import Detector, FasterRCNN
 
 
 @dataclass(frozen=True)
@@ -29,19 +30,19 @@ ALTERNATING = (
 )
 
 
-class Staged(nn.Module):
+class StagedModel(nn.Module):
     """A detector whose `forward` gives the losses of its current stage.
 
     Alternating training has a `spare` backbone. It keeps the first weights during stage 1, then trades them for the
     trained ones, and makes the proposals of stage 2.
     """
 
-    def __init__(self, model: Any, alternating: bool) -> None:
+    def __init__(self, model: Detector, alternating: bool) -> None:
         super().__init__()
         self.model, self.stages = model, ALTERNATING if alternating else JOINT
         self.stage = self.stages[0]
-        self.spare: Any = None
-        if alternating:  # a second detector that shares all but the backbone
+        self.spare: FasterRCNN | None = None
+        if alternating and isinstance(model, FasterRCNN):  # a second detector that shares all but the backbone
             shared = {id(child): child for child in (model.rpn, model.roi_heads)}
             self.spare = copy.deepcopy(model, shared)
             self.spare.backbone.requires_grad_(False).eval()
@@ -49,18 +50,17 @@ class Staged(nn.Module):
 
     def enter(self, stage: Stage, from_start: bool) -> None:
         self.stage = stage
-        if stage.separate and from_start:
+        if stage.separate and from_start and self.spare is not None:
             trained = copy.deepcopy(self.model.backbone.state_dict())
             self.model.backbone.load_state_dict(self.spare.backbone.state_dict())
             self.spare.backbone.load_state_dict(trained)
-        if "backbone" in stage.frozen:
-            self.spare = None
         self.model.train()
         for parameter in self._trainable:
             parameter.requires_grad_()
         for name in stage.frozen:
             getattr(self.model, name).requires_grad_(False)
         if "backbone" in stage.frozen:
+            self.spare = None
             self.model.backbone.eval()  # or its batch statistics would still change
 
     def spare_weights(self) -> dict[str, Tensor]:
@@ -69,5 +69,6 @@ class Staged(nn.Module):
     def forward(self, batch: Batch, process_group: dist.ProcessGroup | None) -> dict[str, Tensor]:
         if self.stage.part == "both":
             return self.model(batch, process_group)
-        proposals = self.spare.propose(batch, self.model.config.rpn.train_post_nms) if self.stage.separate else None
+        proposer = self.spare if self.stage.separate else None
+        proposals = None if proposer is None else proposer.propose(batch, proposer.config.rpn.train_post_nms)
         return self.model(batch, process_group, part=self.stage.part, proposals=proposals)

@@ -12,24 +12,27 @@ from typing import Any
 
 import torch
 
-from tridet.data import TrainLoader
+from tridet.data import Split, TrainLoader
 from tridet.data.loading.transformed import Transforms
 from tridet.inference import Evaluation
 from tridet.models import Detector
 from tridet.models.building import DEFAULT_PRESET
-from tridet.models.weights.checkpoint import Checkpoint
+from tridet.models.weights.starting_points import TORCHVISION, read_starting_point
 from tridet.runtime.backend import uses_triton
-from tridet.runtime.devices import choose_device, default_workers
+from tridet.runtime.devices import choose_device, default_workers, device_of
 from tridet.runtime.distributed import Ranks, joined
 from tridet.runtime.reporter import Reporter
 from tridet.training.config import TrainConfig, checked_settings
-from tridet.training.loop import Callback, Loop
+from tridet.training.loop import train_stage
 from tridet.training.recipes import changed, from_recipe
+from tridet.training.run.checkpointer import Checkpointer
 from tridet.training.run.first_model import first_model, requested_config
 from tridet.training.run.folder import RunFolder
-from tridet.training.run.origin import Origin
+from tridet.training.run.log import Callback, RunLog
 from tridet.training.run.pipelines import describe_pipeline, plain_repr
-from tridet.training.run.run_data import check_same_data, inherited_splits, read_data
+from tridet.training.run.run_data import check_same_data, inherited_settings, read_data
+from tridet.training.run.validation import Validator
+from tridet.training.state import TrainState
 
 _FEW_STEPS = 100
 _AUGMENTATIONS = ("flip", "scale_jitter", "color_jitter")
@@ -64,86 +67,89 @@ def train(
         transforms: A `torchvision.transforms.v2` pipeline, in place of flipping and jitter. See `TrainLoader`.
         callback: Called in the first process with each line of the log, as a dict: a step's losses, or its scores.
     """
-    settings["device"] = str(settings.get("device", TrainConfig.device))
-    return train_unchecked(
-        checked_settings(settings),
-        resume=resume,
-        overwrite=overwrite,
-        quiet=quiet,
-        transforms=transforms,
-        callback=callback,
-    )
-
-
-def train_unchecked(
-    settings: Mapping[str, Any],
-    *,
-    resume: bool = False,
-    overwrite: bool = False,
-    quiet: bool = False,
-    transforms: Transforms | None = None,
-    callback: Callback | None = None,
-) -> TrainResult:
-    """`train`, for settings that are known to have the right types and ranges. It does not need pydantic."""
+    settings = checked_settings(settings | {"device": str(settings.get("device", TrainConfig.device))})
     for name, function in (("transforms", transforms), ("callback", callback)):
         if function is not None and not callable(function):
             raise TypeError(f"{name} must be callable, got {type(function).__name__}")
     if transforms is not None and (clashing := [name for name in _AUGMENTATIONS if settings.get(name)]):
         raise ValueError(f"transforms replace the built-in augmentation: put {clashing[0]} in the pipeline")
-    device = choose_device(settings.get("device", TrainConfig.device))
+    device = choose_device(settings["device"])
+    settings["device"] = str(device)
     with joined(device) as ranks, contextlib.ExitStack() as stack:
-        settings = dict(settings, device=str(device))
-        origin = Origin(settings.get("init"), settings.get("model"))
-        out = RunFolder(settings.get("out") or Path("runs", ranks.on_first(origin.model_name)))
-        ranks.on_first(lambda: stack.enter_context(out.locked()))
-        folder = ranks.on_first(lambda: out.workplace(resume, overwrite))
-        saved = ranks.on_first(folder.saved)
-        recorded = saved.run["settings"] if saved and saved.run else ranks.on_first(folder.recorded_settings)
-        if resume and recorded:
-            recorded = dict(recorded)
-            pipeline = recorded.pop("transforms", None)
-            _check_same_transforms(saved.run.get("transforms") if saved and saved.run else pipeline, transforms, out)
-            config = _resumed(recorded, settings, out)
-            origin = Origin(config.init)  # which a run without a checkpoint starts from again
-        else:
-            settings["model"] = ranks.on_first(origin.model_name)
-            config = from_recipe(settings | ranks.on_first(partial(inherited_splits, settings, origin)))
-        config = _runnable(config, ranks, device)
-
         reporter = Reporter(quiet or ranks.rank > 0)
-        loop = _prepare(config, origin, saved, folder, ranks, device, reporter, transforms)
-        loop.callback = callback
-        del origin, saved  # both hold weights, and the loop lets go of its own once it has restored its state
-        if folder.path != out.path:
-            reporter.notes([f"{out.checkpoint} stays until this run ends; until then its files are in {folder.path}"])
-        folder.reporter = out.reporter = reporter
-        ranks.on_first(lambda: folder.begin(config, loop.data["transforms"], loop.step, loop.scored))
-        loop.run()
-        steps = loop.step if loop.ended else loop.steps
-        if loop.step == steps:
+        out = RunFolder(settings.get("out") or ranks.on_first(partial(_default_out, settings)), reporter)
+        ranks.on_first(lambda: stack.enter_context(out.locked()))
+        folder = ranks.on_first(lambda: out.working_folder(resume, overwrite))
+        saved = ranks.on_first(folder.saved)
+        recorded = ranks.on_first(partial(folder.recorded_settings, saved))
+        config = _resumed_config(recorded, settings, transforms, out.path) if resume and recorded else None
+        init = settings.get("init") if config is None else config.init
+        source = saved or (ranks.on_first(partial(read_starting_point, init)) if init else None)
+        config = _runnable(config or from_recipe(inherited_settings(settings, source) | settings), ranks, device)
+        if saved is None:
+            requested_config(config, source)  # raises now, not after the data is read
+
+        data = read_data(config, source, saved is not None, ranks, reporter)
+        if saved is not None:
+            check_same_data(saved.run or {}, data, folder.path)
+        model = saved.model() if saved else first_model(config, source, data.dataset, data.train, reporter)
+        model.category_ids, model.trained_on = data.train.category_ids, data.trained_on
+        if device.type != "mps":  # the layout that the convolutions take, so no step has to transpose the weights
+            model.to(memory_format=torch.channels_last)
+        loader = _loader(config, model.to(device), data.train, transforms, ranks)
+
+        pipeline = None if transforms is None else describe_pipeline(transforms)
+        state = TrainState(config, model, loader, ranks, reporter)
+        log = RunLog(state, folder, callback)
+        validator = Validator(state, data.val, log)
+        checkpointer = Checkpointer(state, validator, log, data.record | {"transforms": pipeline})
+        _announce(state, data.val, folder, out)
+        ranks.on_first(lambda: folder.begin(config, pipeline, state.step, state.scored))
+        if saved is not None and not state.ended:
+            checkpointer.resume(saved.state)
+        elif saved is None and config.init and config.eval_every != 0 and data.val.is_object().any():
+            validator.score_starting_model()
+        del saved, source, data  # which hold copies of the weights, and the labels of other splits
+
+        stop = min(state.steps, config.stop_after or state.steps)
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            while state.step < stop and not state.ended:
+                if state.step % state.stage_steps == 0:
+                    state.enter_stage(state.step // state.stage_steps)
+                train_stage(state, stop, log, validator, checkpointer)
+        validator.conclude()
+        steps = state.step if state.ended else state.steps
+        if state.step == steps:
             ranks.on_first(out.adopt_pending)
             folder = out
-        return TrainResult(loop.model.eval(), folder.checkpoint, loop.step, steps, loop.evaluation)
+        return TrainResult(model.eval(), folder.checkpoint, state.step, steps, validator.evaluation)
 
 
-def _resumed(recorded: Mapping[str, Any], settings: Mapping[str, Any], out: RunFolder) -> TrainConfig:
+def _default_out(settings: Mapping[str, Any]) -> Path:
+    """runs/MODEL. This downloads nothing."""
+    init = settings.get("init")
+    name = settings.get("model") or (init and (TORCHVISION.get(init) or read_starting_point(init).config.name))
+    return Path("runs", name or TrainConfig.model)
+
+
+def _resumed_config(
+    recorded: dict[str, Any], settings: Mapping[str, Any], transforms: Transforms | None, out: Path
+) -> TrainConfig:
+    """The recorded config with the given settings, none of which may change what is learned."""
+    pipeline = recorded.pop("transforms", None)
+    if pipeline not in ((None,) if transforms is None else (describe_pipeline(transforms), plain_repr(transforms))):
+        raise ValueError(
+            f"cannot resume {out} with other transforms: give tridet.train the same ones again, which were {pipeline}"
+        )
     before = TrainConfig.from_record(recorded)
     config = changed(before, settings)
     if names := before.differences(config):
         causes = "; ".join(f"{name} was {getattr(before, name)} and is now {getattr(config, name)}" for name in names)
         raise ValueError(
-            f"cannot resume {out.path} with other settings: {causes}. "
-            f"Start again with --overwrite, or go on from its weights in a new run with --init {out.path}"
+            f"cannot resume {out} with other settings: {causes}. "
+            f"Start again with --overwrite, or go on from its weights in a new run with --init {out}"
         )
     return config
-
-
-def _check_same_transforms(recorded: str | None, transforms: Transforms | None, out: RunFolder) -> None:
-    if recorded not in ((None,) if transforms is None else (describe_pipeline(transforms), plain_repr(transforms))):
-        raise ValueError(
-            f"cannot resume {out.path} with other transforms: give tridet.train the same ones again, "
-            f"which were {recorded}"
-        )
 
 
 def _runnable(config: TrainConfig, ranks: Ranks, device: torch.device) -> TrainConfig:
@@ -160,32 +166,12 @@ def _runnable(config: TrainConfig, ranks: Ranks, device: torch.device) -> TrainC
     return replace(config, data=tuple(os.path.abspath(os.path.expanduser(path)) for path in config.data))
 
 
-def _prepare(
-    config: TrainConfig,
-    origin: Origin,
-    saved: Checkpoint | None,
-    folder: RunFolder,
-    ranks: Ranks,
-    device: torch.device,
-    reporter: Reporter,
-    transforms: Transforms | None,
-) -> Loop:
-    source = saved
-    if saved is None:
-        source = ranks.on_first(lambda: origin.source)
-        requested_config(config, source)  # raises now, not after the data is read
-    data = read_data(config, source, saved is not None, reporter)
-    dataset, splits, record, trained_on = data
-    record["transforms"] = None if transforms is None else describe_pipeline(transforms)
-    if len(set(ranks.gather((record["train"]["fingerprint"], splits.val.fingerprint())))) > 1:
-        raise ValueError(f"{dataset.path} does not hold the same images and labels on every machine")
-    if saved is not None:
-        check_same_data(saved.run or {}, data, folder.path)
-
-    model = saved.model() if saved else first_model(config, source, dataset, splits.train, reporter)
-    model.trained_on = trained_on
-    loader = TrainLoader(
-        splits.train,
+def _loader(
+    config: TrainConfig, model: Detector, split: Split, transforms: Transforms | None, ranks: Ranks
+) -> TrainLoader:
+    device = device_of(model)
+    return TrainLoader(
+        split,
         batch_size=config.batch_size // ranks.size,
         min_size=config.train_sizes or model.config.min_size,
         max_size=model.config.max_size,
@@ -200,36 +186,30 @@ def _prepare(
         workers=default_workers(device) if config.workers is None else config.workers,
         pin_memory=device.type == "cuda",
     )
-    if device.type != "mps":  # the layout that the convolutions take, so no step has to transpose the weights
-        model.to(memory_format=torch.channels_last)
-    loop = Loop(config, model.to(device), loader, splits.val, record, folder, ranks, reporter, saved)
-    _announce(loop)
-    return loop
 
 
-def _announce(loop: Loop) -> None:
-    config = loop.config
-    model = loop.model.config
+def _announce(state: TrainState, val: Split, folder: RunFolder, out: RunFolder) -> None:
+    config, model, reporter = state.config, state.model.config, state.reporter
     origin = f" from {config.init}" if config.init else ""
     if model.family == "fcos" and not config.init:
         origin = f", {config.preset or DEFAULT_PRESET} preset,"
     short_sides = " or ".join(map(str, config.train_sizes or [model.min_size]))
-    loop.reporter.say(
+    reporter.say(
         f"{model.name}{origin} at {short_sides} by at most {model.max_size} px, "
         f"with up to {model.max_detections} detections an image"
     )
-    place = loop.device if loop.ranks.size == 1 else f"{loop.ranks.size} x {loop.device.type}"
-    kernels = "Triton kernels" if uses_triton(torch.empty(0, device=loop.device)) else "PyTorch ops"
-    loop.reporter.say(
-        f"On {place} with {kernels}: {model.num_classes} classes, {len(loop.loader.split)} training and "
-        f"{len(loop.val)} validation images, {loop.steps} steps of {config.batch_size}"
-        + (f", {loop.step} of them done" if loop.step else "")
+    place = state.device if state.ranks.size == 1 else f"{state.ranks.size} x {state.device.type}"
+    kernels = "Triton kernels" if uses_triton(torch.empty(0, device=state.device)) else "PyTorch ops"
+    reporter.say(
+        f"On {place} with {kernels}: {model.num_classes} classes, {len(state.loader.split)} training and "
+        f"{len(val)} validation images, {state.steps} steps of {config.batch_size}"
+        + (f", {state.step} of them done" if state.step else "")
     )
-    if loop.ended and loop.step < loop.steps:
-        loop.reporter.notes(
-            [f"this run has stopped early; to train on, start a new one with --init {loop.folder.path}"]
-        )
+    if state.ended and state.step < state.steps:
+        reporter.notes([f"this run has stopped early; to train on, start a new one with --init {folder.path}"])
     if config.decay == "cosine" and config.decay_at != TrainConfig.decay_at:
-        loop.reporter.notes(["--decay-at has no effect without --decay steps"])
-    if loop.steps < _FEW_STEPS:
-        loop.reporter.notes(["a detector needs a few hundred steps to learn; raise --epochs, or leave it out"])
+        reporter.notes(["--decay-at has no effect without --decay steps"])
+    if state.steps < _FEW_STEPS:
+        reporter.notes(["a detector needs a few hundred steps to learn; raise --epochs, or leave it out"])
+    if folder.path != out.path:
+        reporter.notes([f"{out.checkpoint} stays until this run ends; until then its files are in {folder.path}"])

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,14 @@ class Checkpoint:
     def __post_init__(self) -> None:
         check_threshold(self.threshold)
 
+    @classmethod
+    def of(cls, model: Detector, weights: dict[str, Tensor], state: dict[str, Tensor]) -> Checkpoint:
+        """These tensors, with all that `model` knows about itself."""
+        names = None if model.class_names is None else list(model.class_names)
+        ids = None if model.category_ids is None else list(model.category_ids)
+        _check_classes(model.config.num_classes, names, ids)
+        return cls(model.config, weights, names, ids, model.run, state, model.threshold, model.trained_on)
+
     def model(self) -> Detector:
         """The detector, on the CPU."""
         with torch.random.fork_rng([]), torch.device("cpu"):
@@ -61,16 +69,12 @@ class Checkpoint:
         except RuntimeError as error:
             cause = " ".join(str(error).split())[:300]
             raise CheckpointError(f"the checkpoint's weights do not fit its {self.config.name}: {cause}") from None
-        self.describe(model)
-        return model
-
-    def describe(self, model: Detector) -> None:
-        """Give `model` all that the checkpoint knows beside the weights, which `save` writes again."""
         model.class_names = None if self.class_names is None else tuple(self.class_names)
         model.category_ids = None if self.category_ids is None else tuple(self.category_ids)
         model.threshold = self.threshold
         model.trained_on = self.trained_on
         model.run = self.run
+        return model
 
     def write(self, path: StrPath) -> None:
         """Replace `path` at one stroke: whenever the process or the machine stops, the file is the old or the new."""
@@ -137,12 +141,8 @@ def save(model: Detector, path: StrPath) -> None:
     """Write one of `tridet.models`' detectors as a checkpoint, with its labels' meaning and its training history."""
     if not isinstance(model, Detector):
         raise TypeError(f"save takes a detector from tridet.models, got {type(model).__name__}")
-    names = None if model.class_names is None else list(model.class_names)
-    ids = None if model.category_ids is None else list(model.category_ids)
-    _check_classes(model.config.num_classes, names, ids)
     run = None if model.run is None else model.run | {"saved_again": True}  # and so without the optimiser's state
-    checkpoint = Checkpoint(model.config, model.state_dict(), names, ids, run, {}, model.threshold, model.trained_on)
-    checkpoint.write(Path(path).expanduser())
+    replace(Checkpoint.of(model, model.state_dict(), {}), run=run).write(Path(path).expanduser())
 
 
 def check_threshold(threshold: object) -> None:

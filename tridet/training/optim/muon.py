@@ -7,6 +7,7 @@ of a layer's update the same length. `torch.optim.Muon` takes neither convolutio
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,27 +23,24 @@ _ITERATIONS = 5
 _ADAMW_RMS = 0.2  # of AdamW's update; matching it lets both share rates and decays (Liu et al., 2025)
 
 
-class Muon(torch.optim.AdamW):
-    """AdamW, except in the parameter groups that have `orthogonal=True`. A step never reads from the device."""
+class MuonWithAdamW(torch.optim.AdamW):
+    """Muon in the groups that `make_optimizer` marks `orthogonal`, and AdamW in the others."""
 
+    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         groups = self.param_groups
         for group in groups:
-            if group.get("orthogonal"):
+            if group["orthogonal"]:
                 self._orthogonal_step(group)
-        adamw_step: Any = torch.optim.AdamW.step
-        if getattr(adamw_step, "hooked", False):  # once any AdamW exists, it would call this step's hooks again
-            adamw_step = adamw_step.__wrapped__
-        self.param_groups = [group for group in groups if not group.get("orthogonal")]
+        self.param_groups = [group for group in groups if not group["orthogonal"]]
         try:
-            adamw_step(self)
+            inspect.unwrap(torch.optim.AdamW.step)(self)  # its wrapper would call the step hooks a second time
         finally:
             self.param_groups = groups
         return loss
 
-    @torch.no_grad()
     def _orthogonal_step(self, group: dict[str, Any]) -> None:
         weights = [weight for weight in group["params"] if weight.grad is not None]
         if not weights:
@@ -82,5 +80,5 @@ def orthogonalised(matrices: Sequence[Tensor], length: float | Tensor) -> list[T
     for _ in range(_ITERATIONS):  # each singular value s becomes a s + b s^3 + c s^5
         gram = x.mT @ x
         x = torch.baddbmm(x, x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), beta=a)
-    tall = [own[: max(matrix.shape)] for own, matrix in zip(x.to(dtype) * length, matrices)]
-    return [own.T if turn else own for own, turn in zip(tall, wide)]
+    tall = [padded[: max(matrix.shape)] for padded, matrix in zip(x.to(dtype) * length, matrices)]
+    return [matrix.T if turn else matrix for matrix, turn in zip(tall, wide)]

@@ -1,4 +1,4 @@
-"""The fused optimiser, its learning rate over time, and the moving average of the weights."""
+"""The fused optimiser, its learning rate over time, and the exponential moving average (EMA) of the weights."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tridet.models import Detector
 from tridet.models.detector import backbone_body
 from tridet.runtime.torch_internals import foreach_lerp_
 from tridet.training.config import SLOW_BACKBONE, TrainConfig
-from tridet.training.optim.muon import Muon
+from tridet.training.optim.muon import MuonWithAdamW
 
 _MUON_RATE = 2.0  # relative to AdamW's
 _SECOND_BETA = {"adamw": 0.999, "muon": 0.99}  # the lower one forgets the first steps' large gradients sooner
@@ -28,7 +28,7 @@ def make_optimizer(model: nn.Module, config: TrainConfig | None = None) -> Optim
     if config.optimizer == "sgd":
         optimizer = torch.optim.SGD(groups, momentum=config.momentum, fused=True)
     else:
-        kind = Muon if config.optimizer == "muon" else torch.optim.AdamW
+        kind = MuonWithAdamW if config.optimizer == "muon" else torch.optim.AdamW
         optimizer = kind(groups, betas=(config.momentum, _SECOND_BETA[config.optimizer]), fused=True)
     # Left to itself, fused SGD starts its momentum uninitialised if fp16's loss scaler skips the first step.
     for group in groups:
@@ -58,8 +58,14 @@ def _parameter_groups(model: nn.Module, config: TrainConfig) -> list[dict[str, A
         if parameter.requires_grad:
             groups.setdefault((factor, decay, parameter in hidden), []).append(parameter)
     return [
-        {"params": own, "lr": config.lr * factor, "lr_factor": factor, "weight_decay": decay, "orthogonal": orthogonal}
-        for (factor, decay, orthogonal), own in groups.items()
+        {
+            "params": params,
+            "lr": config.lr * factor,
+            "lr_factor": factor,
+            "weight_decay": decay,
+            "orthogonal": orthogonal,
+        }
+        for (factor, decay, orthogonal), params in groups.items()
     ]
 
 
@@ -77,11 +83,11 @@ def _backbone_factors(model: nn.Module, config: TrainConfig) -> dict[Tensor, flo
 def set_learning_rate(optimizer: Optimizer, rate: float) -> None:
     """Set each group's rate, in place where it lives on the device, so that a captured step sees it."""
     for group in optimizer.param_groups:
-        own = rate * group.get("lr_factor", 1.0)
+        group_rate = rate * group.get("lr_factor", 1.0)
         if isinstance(group["lr"], Tensor):
-            group["lr"].fill_(own)
+            group["lr"].fill_(group_rate)
         else:
-            group["lr"] = own
+            group["lr"] = group_rate
 
 
 def learning_rate(config: TrainConfig, step: int, steps: int) -> float:
@@ -95,11 +101,11 @@ def learning_rate(config: TrainConfig, step: int, steps: int) -> float:
     return config.lr * warmup * 0.1 ** sum(step >= round(fraction * steps) for fraction in config.decay_at)
 
 
-class WeightAverage:
+class EMA:
     """A copy of a model that follows its weights and batch statistics."""
 
-    def __init__(self, model: nn.Module, decay: float) -> None:
-        self.model: Any = copy.deepcopy(model)
+    def __init__(self, model: Detector, decay: float) -> None:
+        self.model = copy.deepcopy(model)
         self.decay = decay
         self._averages, self._sources = _changing(self.model), _changing(model)
 

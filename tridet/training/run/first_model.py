@@ -10,8 +10,8 @@ import torch
 
 from tridet import models
 from tridet.data import Dataset, Split, measure_pixel_range
+from tridet.data.dataset import quoted_names
 from tridet.data.discovery.classes import match_classes
-from tridet.data.errors import quoted
 from tridet.evaluation import choose_input_size
 from tridet.models.backbones.catalog import BACKBONES, is_backbone_name
 from tridet.models.weights.checkpoint import Checkpoint
@@ -19,7 +19,6 @@ from tridet.models.weights.starting_points import class_rows
 from tridet.runtime.reporter import Reporter
 from tridet.training.config import TrainConfig
 
-_NAMES_SHOWN = 12
 _DETECTIONS_PER_OBJECT = 2  # the cap leaves room for wrong boxes, and for images fuller than any in training
 
 
@@ -103,16 +102,12 @@ def _architecture(config: TrainConfig) -> dict[str, str]:
 
 
 def _describe_kept(classes: Sequence[str], known: Sequence[int], origin: str) -> str:
-    def listed(names: Sequence[str]) -> str:
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        return ", ".join(map(quoted, names[:_NAMES_SHOWN])) + more
-
     kept = [name for name, old in zip(classes, known) if old >= 0]
     fresh = [name for name, old in zip(classes, known) if old < 0]
     if not kept:
         return f"No class has a name that {origin} knows, so every class starts afresh"
-    afresh = f". Starting afresh: {listed(fresh)}" if fresh else ""
-    return f"Classes that keep their weights from {origin}: {listed(kept)}{afresh}"
+    afresh = f". Starting afresh: {quoted_names(fresh)}" if fresh else ""
+    return f"Classes that keep their weights from {origin}: {quoted_names(kept)}{afresh}"
 
 
 def _describe_assumed(model: models.ModelConfig, origin: str) -> str:

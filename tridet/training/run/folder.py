@@ -38,7 +38,7 @@ class RunFolder:
     Only the first rank calls these methods.
     """
 
-    def __init__(self, path: StrPath) -> None:
+    def __init__(self, path: StrPath, reporter: Reporter) -> None:
         self.path = Path(path).expanduser()
         self.checkpoint = self.path / FILE_NAME
         self.settings = self.path / "run.json"
@@ -46,7 +46,7 @@ class RunFolder:
         self.curves = self.path / "curves.png"
         self._pictures = self.curves, *(self.path / name for name in _SCORE_PLOTS)
         self._beside = self.settings, self.log, *self._pictures
-        self.reporter = Reporter(quiet=True)
+        self.reporter = reporter
         self._kept_pictures: set[Path] = set()  # which the user has been told about
 
     @contextlib.contextmanager
@@ -75,7 +75,7 @@ class RunFolder:
     def holds_run(self) -> bool:
         return self.checkpoint.exists() or self.settings.exists() or (self.path.is_dir() and self._pending.holds_run())
 
-    def workplace(self, resume: bool, overwrite: bool) -> RunFolder:
+    def working_folder(self, resume: bool, overwrite: bool) -> RunFolder:
         """This folder, or the pending one in it. Raises if a run or a user's file would be lost. Changes nothing."""
         if resume and overwrite:
             raise ValueError("choose resume or overwrite, not both")
@@ -89,7 +89,7 @@ class RunFolder:
                 "continue it with --resume, replace it with --overwrite, or choose another --out"
             )
         if self._pending.holds_run() or (overwrite and self.checkpoint.exists()):
-            return self._pending.workplace(resume, overwrite)
+            return self._pending.working_folder(resume, overwrite)
         return self
 
     def saved(self) -> Checkpoint | None:
@@ -103,8 +103,10 @@ class RunFolder:
             raise ValueError(f"tridet.save wrote {self.checkpoint}, without the optimiser's state: use it with --init")
         return saved
 
-    def recorded_settings(self) -> dict[str, Any] | None:
-        """Those that the run here was started with, if `run.json` is tridet's."""
+    def recorded_settings(self, saved: Checkpoint | None = None) -> dict[str, Any] | None:
+        """The run's settings and `transforms`: from its `saved` checkpoint, or from `run.json` if that is tridet's."""
+        if saved is not None and saved.run is not None:
+            return saved.run["settings"] | {"transforms": saved.run.get("transforms")}
         with contextlib.suppress(FileNotFoundError, ValueError):
             content = json.loads(self.settings.read_bytes())
             if isinstance(content, dict) and content.keys() >= {"recipe", "model_options", "checkpoint_every"}:
@@ -114,7 +116,7 @@ class RunFolder:
     def begin(self, config: TrainConfig, transforms: str | None, step: int, scored: bool) -> None:
         """Record the settings, and drop what an earlier process did after `step`.
 
-        That step's scores go too, unless the checkpoint has taken them into account, and so is `scored`.
+        That step's scores go too, unless `scored` says that the checkpoint has taken them into account.
         """
         settings = config.to_dict() | ({} if transforms is None else {"transforms": transforms})
         with replacing(self.settings) as partial:
@@ -150,7 +152,7 @@ class RunFolder:
             self._move_ended_run()
 
     def _move_ended_run(self) -> None:
-        ended = RunFolder(self.path / _ENDED)
+        ended = RunFolder(self.path / _ENDED, self.reporter)
         if not ended.path.exists():
             return
         for old, new in ((self.checkpoint, ended.checkpoint), (self.settings, ended.settings), (self.log, ended.log)):
@@ -180,17 +182,16 @@ class RunFolder:
 
     @property
     def _pending(self) -> RunFolder:
-        return RunFolder(self.path / PENDING)
+        return RunFolder(self.path / PENDING, self.reporter)
 
     def _foreign_files(self) -> list[Path]:
         """Files that have the name of a run's file, and that no run wrote."""
         settings = self.recorded_settings()
-        recorded = settings is not None
         if self.checkpoint.exists() and not self._wrote_checkpoint(settings):
             return [self.checkpoint]
-        has_run = recorded or self.checkpoint.exists()
+        has_run = settings is not None or self.checkpoint.exists()
         foreign = [file for file in self._beside if file.exists() and not has_run]
-        if self.settings.exists() and not recorded:
+        if self.settings.exists() and settings is None:
             foreign.append(self.settings)
         if self.log.exists():
             with self.log.open("rb") as log:

@@ -8,40 +8,43 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tridet.data import Dataset, TrainVal, check_images, load_dataset
+from tridet.data import Dataset, Split, check_images, load_dataset
 from tridet.data.identity import ContentKeys, content_keys
 from tridet.models.detector import RunRecord
 from tridet.models.weights.checkpoint import Checkpoint
+from tridet.runtime.distributed import Ranks
 from tridet.runtime.reporter import Reporter
 from tridet.training.config import TrainConfig
 from tridet.training.run.ancestry import trained_images
-from tridet.training.run.origin import Origin
 
 _SPLIT_SETTINGS = ("train_split", "val_split", "prefer_trainval")
 
 
 class RunData(NamedTuple):
     dataset: Dataset
-    splits: TrainVal
+    train: Split
+    val: Split
     record: RunRecord  # the entries that describe the data
     trained_on: ContentKeys | None  # by this run and its ancestors; None if an older version began it with `init`
 
 
-def inherited_splits(settings: Mapping[str, Any], origin: Origin) -> dict[str, Any]:
-    """Fine-tuning on the same data keeps the earlier run's splits, since its model may have seen all the others."""
-    if any(name in settings for name in _SPLIT_SETTINGS) or origin.source is None or origin.source.run is None:
+def inherited_settings(settings: Mapping[str, Any], source: Checkpoint | None) -> dict[str, Any]:
+    """Fine-tuning keeps the model and, on the same data, the earlier run's splits, unless `settings` name others."""
+    if source is None:
         return {}
-    earlier = origin.source.run["settings"]
-    if _resolved(earlier) != _resolved(settings):
-        return {}
-    return {name: earlier[name] for name in _SPLIT_SETTINGS if earlier.get(name)}
+    earlier = source.run["settings"] if source.run else {}
+    keeps_splits = _resolved(earlier) == _resolved(settings) and settings.keys().isdisjoint(_SPLIT_SETTINGS)
+    splits = {name: earlier[name] for name in _SPLIT_SETTINGS if keeps_splits and earlier.get(name)}
+    return {"model": source.config.name, **splits}
 
 
 def _resolved(settings: Mapping[str, Any]) -> set[Path]:
     return {Path(path).expanduser().resolve() for path in TrainConfig(data=settings.get("data", ())).data}
 
 
-def read_data(config: TrainConfig, source: Checkpoint | None, resuming: bool, reporter: Reporter) -> RunData:
+def read_data(
+    config: TrainConfig, source: Checkpoint | None, resuming: bool, ranks: Ranks, reporter: Reporter
+) -> RunData:
     """Read and split the data. `source` is the checkpoint to resume, or that of `init`.
 
     No image that `source` has trained on is validated on, and what its run held out stays out, whatever the seed.
@@ -63,13 +66,15 @@ def read_data(config: TrainConfig, source: Checkpoint | None, resuming: bool, re
             raise ValueError(f"patience needs an AP, and the {val.name} split of {dataset.path} has no box")
         reporter.notes([f"the {val.name} split has no box, so there is no AP, and the last model is kept"])
     reporter.notes(check_images(train, val) if config.eval_every != 0 and len(val) else check_images(train))
+    if len(set(ranks.gather((train.fingerprint(), val.fingerprint())))) > 1:
+        raise ValueError(f"{dataset.path} does not hold the same images and labels on every machine")
 
     if trained_on is None and not config.init:
         trained_on = np.unique(content_keys(train.files))
     elif trained_on is not None and not resuming:
         trained_on = np.union1d(trained_on, content_keys(train.files))
     summary = {"images": len(train), "boxes": int(train.is_object().sum()), "fingerprint": train.fingerprint()}
-    return RunData(dataset, splits, {"train": summary, "held_out": splits.held_out}, trained_on)
+    return RunData(dataset, train, val, {"train": summary, "held_out": splits.held_out}, trained_on)
 
 
 def check_same_data(before: RunRecord, data: RunData, folder: Path) -> None:
