@@ -78,14 +78,11 @@ def run(arguments: argparse.Namespace) -> None:
         trained_count = 0
         if checkpoint is not None:
             trained = is_among(list(split.files), trained_images(checkpoint, dataset, reporter, split))
-            asks_for_train = SPLIT_ALIASES.get((arguments.split or "").rpartition("/")[2].lower()) in (
-                "train",
-                "trainval",
-            )
-            split, trained_count = _unseen(split, trained, asks_for_train, reporter)
+            split, trained_count = _unseen(split, trained, arguments.split or "", reporter)
         if arguments.voc07 and dataset.format != "voc":
             reporter.notes(["the labels are not VOC's XML, but --voc07 adds a pixel to each width and height as if so"])
-        outputs = EvalOutputs(split, with_detections=checkpoint is not None, reporter=reporter)
+        pixel_range = None if checkpoint is None else options.get("pixel_range") or checkpoint.config.pixel_range
+        outputs = EvalOutputs(split, pixel_range, with_detections=checkpoint is not None, reporter=reporter)
         if arguments.out is not None:
             ranks.on_first(lambda: outputs.check(arguments.out))
         if checkpoint is None:
@@ -177,11 +174,12 @@ def _means_held_out(dataset: Dataset, name: str | None, checkpoint: Checkpoint) 
     return checkpoint.trained_on is not None and bool(is_among(val_files, checkpoint.trained_on).all())
 
 
-def _unseen(split: Split, trained: NDArray[np.bool_], asks_for_train: bool, reporter: Reporter) -> tuple[Split, int]:
+def _unseen(split: Split, trained: NDArray[np.bool_], name: str, reporter: Reporter) -> tuple[Split, int]:
     """The images to score, and how many of them the model has trained on: none, unless only such ones were meant."""
     count = int(trained.sum())
     if count == 0:
         return split, 0
+    asks_for_train = SPLIT_ALIASES.get(name.rpartition("/")[2].lower()) in ("train", "trainval")
     if asks_for_train or trained.all():
         cause = f"{count} of these images are in the split that the run trained on, or that an ancestor did"
         reporter.notes([f"{cause}: these are not scores on unseen images"])

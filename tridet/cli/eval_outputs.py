@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from tridet.data import DataError, Split
+from tridet.data.pixels import PixelRange
 from tridet.evaluation import (
     plot_by_score,
     plot_confusion_matrix,
@@ -23,8 +24,9 @@ _NOT_IN_FILE_NAMES = re.compile(r"[^\w.-]")  # a split may be named VOC2007/test
 class EvalOutputs:
     """Each name ends in the split's, so that one folder can hold the results of several."""
 
-    def __init__(self, split: Split, with_detections: bool, reporter: Reporter) -> None:
+    def __init__(self, split: Split, pixel_range: PixelRange | None, with_detections: bool, reporter: Reporter) -> None:
         self._split = split
+        self._pixel_range = pixel_range
         self._reporter = reporter
         ending = _NOT_IN_FILE_NAMES.sub("_", split.name)
         self._precision_recall = f"precision_recall_{ending}.png"
@@ -69,7 +71,9 @@ class EvalOutputs:
         try:
             with outputs.writing() as scratch:
                 folder = scratch / self._worst
-                drawn = save_worst_images(folder, self._split, evaluation.results, evaluation.scores, min_score)
+                drawn = save_worst_images(
+                    folder, self._split, evaluation.results, evaluation.scores, min_score, pixel_range=self._pixel_range
+                )
         except DataError as error:  # a file of detections can be scored without the images
             self._reporter.notes([f"the worst images are not drawn: {error}"])
             return
