@@ -31,9 +31,9 @@ def test_detections_equal_torchvisions(stage, every_backend, device, seed, class
     ours, theirs = stage(small(device, seed, 2, channels_last), classes, candidates=25, level=-2)
     expected = theirs()
     assert any(len(wanted["boxes"]) for wanted in expected)
-    for found, wanted in zip(ours().to_list(), expected, strict=True):
+    for actual, wanted in zip(ours().to_list(), expected, strict=True):
         for key in ("labels", "scores", "boxes"):
-            assert_agree(found[key], wanted[key], name=key)
+            assert_agree(actual[key], wanted[key], name=key)
 
 
 @pytest.mark.parametrize("stage", [two_stage.rpn, two_stage.roi_training])
@@ -75,9 +75,9 @@ def fcos_on(logits, centerness, config):
 
 
 def test_equal_scores_go_to_the_lowest_index(every_backend, device):
-    found = fcos_on(torch.zeros(1, 2, 3, 4, device=device), None, ops.FCOSConfig(candidates_per_level=5))
-    assert found["labels"].tolist() == [0, 1, 0, 1, 0]
-    assert found["boxes"][:, 0].tolist() == [2, 2, 10, 10, 18]
+    actual = fcos_on(torch.zeros(1, 2, 3, 4, device=device), None, ops.FCOSConfig(candidates_per_level=5))
+    assert actual["labels"].tolist() == [0, 1, 0, 1, 0]
+    assert actual["boxes"][:, 0].tolist() == [2, 2, 10, 10, 18]
 
 
 @pytest.mark.parametrize(("preset", "scores"), [("paper", [0.0294]), ("improved", [0.1715]), ("torchvision", [])])
@@ -90,8 +90,8 @@ def test_each_presets_score(preset, scores, every_backend, device):
 
 def test_a_nan_logit_costs_no_other_its_place(every_backend, device):
     logits = torch.tensor([[torch.nan, 1, 0], [3, torch.nan, 2]], device=device).view(1, 2, 1, 3)
-    found = fcos_on(logits, None, ops.FCOSConfig(candidates_per_level=2))
-    assert found["scores"].logit().tolist() == pytest.approx([3, 2], abs=1e-5)
+    actual = fcos_on(logits, None, ops.FCOSConfig(candidates_per_level=2))
+    assert actual["scores"].logit().tolist() == pytest.approx([3, 2], abs=1e-5)
 
 
 def test_zero_deltas_in_bfloat16_leave_a_box_unchanged(backend, device):
@@ -99,10 +99,10 @@ def test_zero_deltas_in_bfloat16_leave_a_box_unchanged(backend, device):
     zeros, one = box.new_zeros(1, 8, dtype=torch.bfloat16), sizes.new_ones(1)
     head = [zeros[:, :1, None, None]], [zeros[:, :4, None, None]]
     assert torch.equal(rpn_proposals(*head, box, sizes, RPNConfig(), False).boxes[0], box)
-    found = box_detections(zeros[:, :2], zeros, Proposals(box[None], one, one), sizes, RoIConfig())
-    assert torch.equal(found.to_list()[0]["boxes"], box)
-    assert (found.labels[0, 1:] == -1).all()
-    assert not found.boxes[0, 1:].any()
+    actual = box_detections(zeros[:, :2], zeros, Proposals(box[None], one, one), sizes, RoIConfig())
+    assert torch.equal(actual.to_list()[0]["boxes"], box)
+    assert (actual.labels[0, 1:] == -1).all()
+    assert not actual.boxes[0, 1:].any()
 
 
 @pytest.mark.parametrize(("threshold", "lefts"), [(0.0, [40, 0, 60]), (0.5, [40, 0])])
@@ -111,8 +111,8 @@ def test_proposals_reach_the_threshold_and_the_least_size(threshold, lefts, ever
     logits = torch.tensor([0.0, 5, 1, -200], device=device).view(1, 1, 1, 4)
     sizes = torch.tensor([[99, 99]], device=device)
     config = RPNConfig(score_threshold=threshold, min_size=2)
-    found = rpn_proposals([logits], [logits.new_zeros(1, 4, 1, 4)], anchors, sizes, config, training=False)
-    assert found.boxes[0, : found.counts[0], 0].tolist() == lefts
+    actual = rpn_proposals([logits], [logits.new_zeros(1, 4, 1, 4)], anchors, sizes, config, training=False)
+    assert actual.boxes[0, : actual.counts[0], 0].tolist() == lefts
 
 
 @pytest.mark.parametrize(("threshold", "lefts"), [(0.05, [0]), (1.5, [])])
@@ -121,5 +121,5 @@ def test_the_box_head_drops_padding_and_boxes_outside_the_image(threshold, lefts
     proposals = Proposals(boxes, boxes[..., 0], torch.tensor([2], device=device))
     sizes = torch.tensor([[99, 99]], device=device)
     config = RoIConfig(score_threshold=threshold)
-    [found] = box_detections(boxes.new_zeros(3, 2), boxes.new_zeros(3, 8), proposals, sizes, config).to_list()
-    assert found["boxes"][:, 0].tolist() == lefts
+    [actual] = box_detections(boxes.new_zeros(3, 2), boxes.new_zeros(3, 8), proposals, sizes, config).to_list()
+    assert actual["boxes"][:, 0].tolist() == lefts

@@ -76,9 +76,9 @@ def opened(file):
     return lambda pixels: list(map(torch.from_numpy, session.run(OUTPUTS, {name[pixels.ndim]: pixels}))), extra
 
 
-def assert_same(outputs, found):
+def assert_same(outputs, detections):
     for name, output in zip(OUTPUTS, outputs, strict=True):
-        assert_agree(output, found[name], tolerance=2e-4, name=name)
+        assert_agree(output, detections[name], tolerance=2e-4, name=name)
 
 
 def assert_detects_alike(model, file):
@@ -88,9 +88,9 @@ def assert_detects_alike(model, file):
     assert str(ROOT).encode() not in file.read_bytes()
     images = [*(noise(*size) for size in SIZES), GREY]
     expected = tridet.detect(model, images)
-    for image, found in zip(images, expected):
-        assert_same(run(image), found)
-    assert all(len(found["boxes"]) > 1 for found in expected[:3])
+    for image, detections in zip(images, expected):
+        assert_same(run(image), detections)
+    assert all(len(detections["boxes"]) > 1 for detections in expected[:3])
     assert len(expected[-1]["boxes"]) == 0
 
 
@@ -157,11 +157,11 @@ def test_a_fixed_graph_is_static_and_with_nms_gives_the_models_detections(tmp_pa
     assert [node.op_type for node in written.graph.node if "images" in node.input] == ["Cast"]  # as TensorRT needs
     images = noise(120, 90).reshape(2, 60, 90, 3)
     expected = model.predict(tridet.Batch.from_lists(list(torch.from_numpy(images).permute(0, 3, 1, 2)))).to_list()
-    for boxes, scores, labels, found in zip(*opened(tmp_path / "model.onnx")[0](images), expected):
+    for boxes, scores, labels, detections in zip(*opened(tmp_path / "model.onnx")[0](images), expected):
         kept = torchvision.ops.batched_nms(boxes, scores, labels, model.config.nms_threshold)
         kept = kept[labels[kept] >= 0][: model.config.max_detections]
         assert len(kept) > 1
-        assert_same((boxes[kept], scores[kept], labels[kept]), found)
+        assert_same((boxes[kept], scores[kept], labels[kept]), detections)
 
 
 @pytest.mark.parametrize("size", [(48, 61), (200, 333), (700, 90), (129, 128), (2, 900), (1, 1)])

@@ -11,10 +11,10 @@ from torch import Tensor
 from tridet.core.precision import widen
 from tridet.reference.rois import roi_align as align
 from tridet.reference.rois import roi_pool as pool
-from tridet.reference.rois.rois import Bags, as_result, as_rois, cell_table, usable
+from tridet.reference.rois.bags import Bags, as_result, as_rois, cell_table, usable
 from tridet.runtime.torch_internals import in_dispatch_mode
 
-HUGE = 2**31  # elements, from which on torchvision's offsets wrap
+HUGE = 2**31  # from this many elements on, torchvision's 32-bit offsets overflow
 
 
 def roi_align(
@@ -30,14 +30,10 @@ def roi_align(
     level = maps[0]
     rois = as_rois(boxes, counts)
     size = (sampling.height, sampling.width)
+    is_plain = rule is None and not channels_last  # as torchvision's op is
     if level.is_meta:  # any sampling gives the same shape, and a fixed one reads no values
         sampling = sampling._replace(ratio=1)
-    elif (
-        rule is None
-        and not channels_last
-        and _suits_torchvision(level, rois, size)
-        and _are_ordinary(rois, level, scales[0])
-    ):
+    elif is_plain and _suits_torchvision(level, rois, size) and _are_ordinary(rois, level, scales[0]):
         result: Tensor = torch.ops.torchvision.roi_align(widen(level), rois, scales[0], *sampling)
         if result.detach().sum().isfinite():  # it reads a sample off the map as 0 times the first cell
             return result.to(level.dtype)
@@ -55,7 +51,7 @@ def roi_pool(level: Tensor, boxes: Tensor, counts: Tensor | None, *, size: Seque
 
 
 def _suits_torchvision(level: Tensor, rois: Tensor, size: Sequence[int]) -> bool:
-    """Whether its offsets are in range and its gradient repeats, which on a GPU it does not."""
+    """Whether its offsets are in range and its gradient is deterministic, which on a GPU it is not."""
     results = rois.shape[0] * level.shape[1] * size[0] * size[1]
     return level.is_cpu and level.numel() < HUGE and results < HUGE
 
@@ -78,7 +74,7 @@ def _table_for(maps: Sequence[Tensor], bags: Bags) -> tuple[Tensor, Bags]:
     used = used - 1
     for level in maps:
         images, _, height, width = level.shape
-        own = used[(used >= 0) & (used < images * height * width)]
-        parts.append(level[own // (height * width), :, own // width % height, own % width])
+        cells = used[(used >= 0) & (used < images * height * width)]
+        parts.append(level[cells // (height * width), :, cells // width % height, cells % width])
         used = used - images * height * width
     return widen(torch.cat(parts)), bags._replace(cells=rows[1:])

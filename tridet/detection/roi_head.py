@@ -29,8 +29,8 @@ class RoIConfig:
     # The weights of the encoded x, y, width and height
     weights: tuple[float, float, float, float] = field(default=(10.0, 10.0, 5.0, 5.0), metadata=POSITIVE)
     # Training
-    high: float = field(default=0.5, metadata=FRACTION)  # object from this IoU up
-    low: float = field(default=0.5, metadata=FRACTION)  # background under this IoU
+    high: float = field(default=0.5, metadata=FRACTION)  # a proposal is positive from this IoU up
+    low: float = field(default=0.5, metadata=FRACTION)  # and negative under this IoU
     samples: int = field(default=512, metadata=POSITIVE)  # per image
     positive_fraction: float = field(default=0.25, metadata=FRACTION)
     beta: float = field(default=1 / 9, metadata=NOT_NEGATIVE)  # where smooth L1 turns linear
@@ -47,7 +47,7 @@ class RoIConfig:
 
 
 def sample_proposals(proposals: Proposals, targets: Targets, config: RoIConfig, first_label: int = 0) -> ops.Samples:
-    """Draw from the proposals and the true boxes themselves. See `ops.sample_boxes` for `first_label`."""
+    """Draw from the proposals and the ground-truth boxes. See `ops.sample_boxes` for `first_label`."""
     candidates = torch.cat([proposals.boxes, targets.boxes], 1)
     matches = ops.match_boxes(
         candidates, targets, high=config.high, low=config.low, counts=proposals.counts, boxes_appended=True
@@ -67,13 +67,6 @@ def box_detections(
 ) -> Detections:
     """Softmax, threshold, decoding, clipping and NMS, from the box head's row for each proposal."""
     candidates = roi_candidates(
-        class_logits,
-        deltas,
-        proposals.boxes,
-        proposals.counts,
-        image_sizes,
-        threshold=config.score_threshold,
-        weights=config.weights,
-        first_label=first_label,
+        class_logits, deltas, proposals, image_sizes, config.score_threshold, config.weights, first_label
     )
     return keep_detections(candidates, config.nms_threshold, config.max_detections)

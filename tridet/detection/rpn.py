@@ -31,9 +31,9 @@ class RPNConfig:
     # The weights of the encoded x, y, width and height
     weights: tuple[float, float, float, float] = field(default=(1.0, 1.0, 1.0, 1.0), metadata=POSITIVE)
     # Training
-    high: float = field(default=0.7, metadata=FRACTION)  # object from this IoU up
-    low: float = field(default=0.3, metadata=FRACTION)  # background under this IoU
-    low_quality: bool = True  # each box's best anchors are objects at any IoU
+    high: float = field(default=0.7, metadata=FRACTION)  # an anchor is positive from this IoU up
+    low: float = field(default=0.3, metadata=FRACTION)  # and negative under this IoU
+    low_quality: bool = True  # each ground-truth box's best anchors are positive at any IoU
     ignore_border: bool = False  # anchors that cross the image's border are not trained
     samples: int = field(default=256, metadata=POSITIVE)  # per image
     positive_fraction: float = field(default=0.5, metadata=FRACTION)
@@ -60,8 +60,8 @@ class RPNConfig:
             raise ValueError(f"anchor_sizes needs {len(strides)} equally long tuples, one per level, got {sizes}")
         offsets = [stride // 2 if self.locations == "cell" else 0 for stride in strides]
         return tuple(
-            tuple(tuple(edge + offset for edge in box) for box in ops.cell_anchors(own, self.anchor_ratios))
-            for own, offset in zip(sizes, offsets)
+            tuple(tuple(edge + offset for edge in box) for box in ops.cell_anchors(level_sizes, self.anchor_ratios))
+            for level_sizes, offset in zip(sizes, offsets)
         )
 
     def steps(
@@ -105,7 +105,7 @@ def rpn_proposals(
     training: bool,
     limit: int | None = None,
 ) -> Proposals:
-    """Each level's best anchors, decoded, after NMS within each level."""
+    """Each level's top-k anchors, decoded, after NMS within each level."""
     candidates = dense_candidates(
         objectness,
         deltas,

@@ -15,7 +15,8 @@ from tridet.detection.rpn import RPNConfig
 
 def fcos_config(model: FCOS, strides: list[int]) -> FCOSConfig:
     """`strides` are the sizes of its anchors."""
-    lowers, uppers = [0.0, *[4.0 * s for s in strides[1:]]], [*[8.0 * s for s in strides[:-1]], math.inf]
+    lowers = [0.0, *[4.0 * stride for stride in strides[1:]]]
+    uppers = [*[8.0 * stride for stride in strides[:-1]], math.inf]
     return FCOSConfig.torchvision(
         center_radius=model.center_sampling_radius,
         size_ranges=None if lowers[1:] == uppers[:-1] else tuple(zip(lowers, uppers)),

@@ -14,46 +14,44 @@ from tridet.runtime.torch_internals import assume
 OUTPUTS = ("boxes", "scores", "labels")
 
 
-class AnySize(nn.Module):
-    """What `detect` does with one image: uint8 [H, W, 3] to [N, 4] boxes in its pixels, scores and labels."""
-
+class Deployed(nn.Module):
     def __init__(self, model: Detector) -> None:
         super().__init__()
         self.model = model
+
+
+class AnySize(Deployed):
+    """What `detect` does with one image: uint8 [H, W, 3] to [N, 4] boxes in its pixels, scores and labels."""
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         config = self.model.config
         original = torch.stack([image.new_full((), side, dtype=torch.int64) for side in image.shape[:2]])
         resized = _resized(original, config.min_size, config.max_size)
-        height, width = _read(resized, most=config.max_size)
+        height, width = _as_symbolic_sizes(resized, most=config.max_size)
         pixels = F.interpolate(image[None].permute(0, 3, 1, 2), (height, width), mode="bilinear", antialias=True)
 
-        # Padded by the loader and then by the model. In whole units, the sizes of the maps stay simple for the tracer.
+        # Pad as the loader and then the model would. Counting in whole units keeps the maps' symbolic sizes simple.
         unit = config.size_multiple if SIZE_DIVISOR % config.size_multiple else SIZE_DIVISOR
         units = _divide_up(_divide_up(resized, SIZE_DIVISOR) * SIZE_DIVISOR, unit)
-        rows, columns = _read(units, most=(config.max_size + SIZE_DIVISOR) // unit + 1)
+        rows, columns = _as_symbolic_sizes(units, most=(config.max_size + SIZE_DIVISOR) // unit + 1)
         pixels = F.pad(pixels, (0, columns * unit - width, 0, rows * unit - height))
 
         boxes, scores, labels, _ = self.model.predict(Batch(pixels, resized[None]))
-        real = (labels[0] >= 0).nonzero()[:, 0]
+        valid = (labels[0] >= 0).nonzero()[:, 0]
         limits = original.flip(0).repeat(2).float()
-        boxes = (boxes[0, real] * (limits / resized.flip(0).repeat(2))).minimum(limits)
-        return boxes, scores[0, real], labels[0, real]
+        boxes = (boxes[0, valid] * (limits / resized.flip(0).repeat(2))).minimum(limits)
+        return boxes, scores[0, valid], labels[0, valid]
 
 
-class FixedSize(nn.Module):
+class FixedSize(Deployed):
     """uint8 [B, H, W, 3], which is not resized, to the [B, N] candidates of the last NMS. Padding scores 0."""
-
-    def __init__(self, model: Detector) -> None:
-        super().__init__()
-        self.model = model
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         sizes = torch.tensor([images.shape[1:3]] * len(images), device=images.device)
         pixels = images.float().permute(0, 3, 1, 2) / 255  # in TensorRT, only a cast may take uint8
         boxes, scores, labels = self.model.candidates(Batch(pixels, sizes))
-        real = scores > 0
-        return boxes.where(real[..., None], 0), scores.where(real, 0), labels.where(real, -1)
+        valid = scores > 0
+        return boxes.where(valid[..., None], 0), scores.where(valid, 0), labels.where(valid, -1)
 
 
 def _resized(sides: Tensor, min_size: int, max_size: int) -> Tensor:
@@ -73,8 +71,8 @@ def _divide_up(values: Tensor, divisor: int) -> Tensor:
     return (values + divisor - 1) // divisor
 
 
-def _read(sides: Tensor, most: int) -> list[int]:
-    """A tracer knows only the range of these sizes, so it refuses any branch that would hold for some images only."""
+def _as_symbolic_sizes(sides: Tensor, most: int) -> list[int]:
+    """Ints of which the tracer knows only the range, so that it refuses a branch that holds for some images only."""
     values = sides.tolist()
     for value in values:
         assume(value >= 1)

@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 import torch
 import torchvision  # noqa: F401 (registers its ops)
 from onnx import TensorProto, numpy_helper
+from onnxscript import FLOAT, INT64, UINT8
 from onnxscript import opset18 as onnx
+from onnxscript.onnx_types import TensorType
 
-import tridet.reference.detections.exported_nms  # noqa: F401 (registers its op)
 from tridet.exporting.onnx_nms import grouped_nms
 from tridet.runtime.torch_internals import ANTIALIASED_RESIZE
 
-_BLOCK = 8  # new rows from one matrix product
+Translations = dict[Callable[..., object], Callable[..., object]]  # for each op, the function that writes it
+_BLOCK = 8  # resized rows that one matrix product computes
 _PEAK = 2**15  # the resizing triangle's height, as an integer that float16 holds
 _FEW_FILTERS = 16  # onnxruntime pads a convolution's filters to a multiple of 8 or 16
 _TILE = 4  # output rows that Winograd's algorithm computes together
-_POINTS = (0, 1, -1, 0.5, -2)  # where it evaluates its polynomials, and at infinity. These round little.
+_POINTS = (0, 1, -1, 0.5, -2)  # where it evaluates its polynomials, besides infinity; chosen for small errors
 _FEWEST_CHANNELS = 128  # with fewer, its transforms cost about as much as it saves
 
 
-def translations(winograd: bool = False) -> dict[Any, Any]:
+def translations(winograd: bool = False) -> Translations:
     """The ops that PyTorch's exporter lacks, and those that it writes in a form that onnxruntime runs slowly."""
-    table: dict[Any, Any] = {
+    table: Translations = {
         torch.ops.tridet.onnx_nms.default: grouped_nms,
         torch.ops.torchvision.roi_pool.default: _roi_pool,
         torch.ops.aten.sort.stable: _stable_sort,
@@ -41,44 +42,49 @@ def translations(winograd: bool = False) -> dict[Any, Any]:
     return table
 
 
-def merge_narrow_convolutions(graph: Any) -> None:
+def merge_narrow_convolutions(graph: ir.Graph) -> None:
     """Predictors of a few filters that read the same maps, such as distances and center-ness, become one."""
-    alike = defaultdict(list)
+    by_input = defaultdict(list)
     for node in graph:
         if node.op_type == "Conv" and node.attributes.get_int("group", 1) == 1:
             maps, weight, *bias = node.inputs
             if weight.is_initializer() and not any(bias):
-                alike[maps, weight.shape[1:], str(dict(node.attributes))].append(node)
-    for (maps, *_), nodes in alike.items():
+                by_input[maps, weight.shape[1:], str(dict(node.attributes))].append(node)
+    for (maps, *_), nodes in by_input.items():
         weights = [node.inputs[1] for node in nodes]
         counts = [weight.shape[0] for weight in weights]
         if len(nodes) == 1 or sum(counts) > _FEW_FILTERS:
             continue
-        new = ir.tape.Tape()
-        merged = new.op("Conv", [maps, new.op("Concat", weights, {"axis": 0})], nodes[0].attributes)
-        sizes = new.op("Constant", [], {"value_ints": counts})
-        parts = new.op_multi_out("Split", [merged, sizes], {"axis": 1}, num_outputs=len(nodes))
+        tape = ir.tape.Tape()
+        merged = tape.op("Conv", [maps, tape.op("Concat", weights, {"axis": 0})], nodes[0].attributes)
+        sizes = tape.op("Constant", [], {"value_ints": counts})
+        parts = tape.op_multi_out("Split", [merged, sizes], {"axis": 1}, num_outputs=len(nodes))
         outputs = [node.outputs[0] for node in nodes]
-        ir.convenience.replace_nodes_and_values(graph, nodes[0], nodes, new.nodes, outputs, parts)
+        ir.convenience.replace_nodes_and_values(graph, nodes[0], nodes, tape.nodes, outputs, parts)
 
 
-def _roi_pool(level: Any, rois: Any, scale: float, height: int, width: int) -> Any:
+def _roi_pool(level: FLOAT, rois: FLOAT, scale: float, height: int, width: int) -> tuple[FLOAT, FLOAT]:
     maxima = onnx.MaxRoiPool(level, rois, pooled_shape=(height, width), spatial_scale=scale)
     return maxima, maxima  # nothing reads the second, which is the argmax
 
 
-def _stable_sort(values: Any, stable: bool, dim: int = -1, descending: bool = False) -> Any:
+def _stable_sort(values: TensorType, stable: bool, dim: int = -1, descending: bool = False) -> tuple[TensorType, INT64]:
     return onnx.TopK(values, onnx.Gather(onnx.Shape(values), [dim]), axis=dim, largest=descending)
 
 
-def _addcmul(shift: Any, values: Any, scale: Any) -> Any:
-    """In the order that onnxruntime folds into a convolution."""
+def _addcmul(shift: FLOAT, values: FLOAT, scale: FLOAT) -> FLOAT:
+    """Multiply and then add, the order that onnxruntime folds into a convolution."""
     return onnx.Add(onnx.Mul(values, scale), shift)
 
 
 def _group_norm(
-    maps: Any, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn: bool = True
-) -> Any:
+    maps: FLOAT,
+    groups: int,
+    weight: FLOAT | None = None,
+    bias: FLOAT | None = None,
+    eps: float = 1e-5,
+    cudnn: bool = True,
+) -> FLOAT:
     """Its scale and shift are a depthwise convolution, which onnxruntime runs in one pass with the ReLU after it."""
     ones, zeros = _constant(np.ones(groups)), _constant(np.zeros(groups))
     normalised = onnx.InstanceNormalization(onnx.Reshape(maps, [0, groups, -1]), ones, zeros, epsilon=eps)
@@ -89,14 +95,14 @@ def _group_norm(
 
 
 def _convolve(
-    maps: Any,
-    weight: Any,
-    bias: Any = None,
+    maps: FLOAT,
+    weight: FLOAT,
+    bias: FLOAT | None = None,
     stride: Sequence[int] = (1, 1),
     padding: Sequence[int] = (0, 0),
     dilation: Sequence[int] = (1, 1),
     groups: int = 1,
-) -> Any:
+) -> FLOAT:
     stride, padding, dilation = (np.broadcast_to(sides, 2).tolist() for sides in (stride, padding, dilation))
     outputs, inputs, *kernel = weight.shape
     is_usual = kernel == [3, 3] and stride == padding == dilation == [1, 1] and groups == 1
@@ -106,7 +112,7 @@ def _convolve(
     return convolved if bias is None else onnx.Add(convolved, onnx.Unsqueeze(bias, [1, 2]))
 
 
-def _winograd(level: Any, weight: Any) -> Any:
+def _winograd(level: FLOAT, weight: FLOAT) -> FLOAT:
     """A padded 3x3 convolution of [1, C, H, W] with half the multiplications: F(4, 3) of Lavin and Gray, CVPR 2016.
 
     Down each column, six rows d and a filter's three rows g give four rows, A^T [(G g) * (B^T d)].
@@ -137,11 +143,11 @@ def _powers(count: int) -> np.ndarray:
     return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
 
 
-def _constant(matrix: np.ndarray) -> Any:
+def _constant(matrix: np.ndarray) -> FLOAT:
     return onnx.Constant(value=numpy_helper.from_array(matrix.astype(np.float32)))
 
 
-def _resize(image: Any, size: Any, align_corners: bool) -> Any:
+def _resize(image: UINT8, size: Sequence[INT64], align_corners: bool) -> UINT8:
     """One uint8 [1, 3, H, W] image, bilinearly with antialiasing: first its width and then its height, as in PyTorch.
 
     ONNX's own `Resize` can do this too, but onnxruntime computes it one value at a time.
@@ -155,12 +161,12 @@ def _resize(image: Any, size: Any, align_corners: bool) -> Any:
     return onnx.Transpose(_reshaped(rows, 1, height, width, 3), perm=[0, 3, 1, 2])
 
 
-def _reshaped(values: Any, *sides: Any) -> Any:
-    each = [onnx.Reshape(onnx.Cast(side, to=TensorProto.INT64), [1]) for side in sides]
-    return onnx.Reshape(values, onnx.Concat(*each, axis=0))
+def _reshaped(values: TensorType, *sides: int | INT64) -> TensorType:
+    vectors = [onnx.Reshape(onnx.Cast(side, to=TensorProto.INT64), [1]) for side in sides]
+    return onnx.Reshape(values, onnx.Concat(*vectors, axis=0))
 
 
-def _resize_rows(rows: Any, count: Any) -> Any:
+def _resize_rows(rows: UINT8, count: INT64) -> UINT8:
     """uint8 [N, M] to [count, M]. A new row is a mean of old ones, weighted by a triangle around its centre.
 
     Positions are integers, which stay exact when the file is converted to float16. Their unit is the `2 * count`th
@@ -188,5 +194,5 @@ def _resize_rows(rows: Any, count: Any) -> Any:
     return onnx.Slice(onnx.Flatten(rounded, axis=2), [0], new)
 
 
-def _divide_up(values: Any, divisor: Any) -> Any:
+def _divide_up(values: INT64, divisor: INT64) -> INT64:
     return onnx.Div(onnx.Sub(onnx.Add(values, divisor), 1), divisor)

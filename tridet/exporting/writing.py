@@ -10,7 +10,6 @@ import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +30,16 @@ from tridet.models.backbones.catalog import BACKBONES
 from tridet.models.config import ModelConfig
 from tridet.models.detector import Detector
 from tridet.models.weights.checkpoint import check_threshold
+from tridet.ops.detections.candidates import Candidates
 from tridet.runtime.backend import backend
 from tridet.runtime.files import OutputFolder
 from tridet.runtime.settings import checked
 
-Runner = Callable[[Tensor], Sequence[Tensor]]
+Runner = Callable[[Tensor], Sequence[Tensor]]  # runs a written file on pixels
+Dims = list[dict[int, Dim]] | None
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 ANY_SIZE_NEEDS = "2.14"  # older PyTorch cannot trace a convolution whose input size is read from a tensor
-_COMPARED = 300  # of an image's best detections
+_COMPARED = 300  # how many of an image's best detections are checked
 
 
 def export(
@@ -78,7 +79,7 @@ def export(
     write = partial(_write_onnx, winograd=winograd) if path.suffix == ".onnx" else _write_program
     entries = {"class_names": class_names(model), "threshold": model.threshold, "pixel_range": model.config.pixel_range}
     metadata = {name: json.dumps(value) for name, value in entries.items()}
-    images = [*_generated(), *each_image(one_or_many(check_images), model.config.pixel_range)]
+    images = [*_generated_images(), *each_image(one_or_many(check_images), model.config.pixel_range)]
     for image in images:
         if isinstance(image, Path):
             checked_header(image)  # raises now, not after the work
@@ -105,7 +106,8 @@ def _check_arguments(model: Detector, path: Path, fixed_shape: Sequence[int] | N
     check_threshold(model.threshold)
     if path.suffix not in (".onnx", ".pt2") or path.is_dir():
         raise ValueError(f"the exported model needs the name of a file that ends in .onnx or .pt2, got {path}")
-    if fixed_shape is not None and not _is_shape(fixed_shape):
+    sides = np.asarray((1, 1, 1) if fixed_shape is None else fixed_shape)
+    if sides.shape != (3,) or not np.issubdtype(sides.dtype, np.integer) or sides.min() < 1:
         raise ValueError(f"the fixed shape must be a batch size, a height and a width from 1 up, got {fixed_shape}")
     if winograd and path.suffix != ".onnx":
         raise ValueError(f"Winograd's algorithm is for ONNX files: leave it out for {path.name}")
@@ -118,11 +120,7 @@ def _check_arguments(model: Detector, path: Path, fixed_shape: Sequence[int] | N
         raise ImportError(f"ONNX export needs {', '.join(missing)}: pip install 'tridet[export]'")
 
 
-def _is_shape(sides: Any) -> bool:
-    return np.shape(sides) == (3,) and all(isinstance(side, Integral) and int(side) >= 1 for side in sides)
-
-
-def _write_program(module: nn.Module, example: Tensor, sizes: Any, metadata: dict[str, str], file: Path) -> Runner:
+def _write_program(module: nn.Module, example: Tensor, sizes: Dims, metadata: dict[str, str], file: Path) -> Runner:
     program = torch.export.export(module, (example,), dynamic_shapes=sizes, strict=False)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds this machine's paths
@@ -132,7 +130,7 @@ def _write_program(module: nn.Module, example: Tensor, sizes: Any, metadata: dic
 
 
 def _write_onnx(
-    module: nn.Module, example: Tensor, sizes: Any, metadata: dict[str, str], file: Path, *, winograd: bool
+    module: nn.Module, example: Tensor, sizes: Dims, metadata: dict[str, str], file: Path, *, winograd: bool
 ) -> Runner:
     import onnxruntime
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
@@ -159,7 +157,7 @@ def _write_onnx(
     return lambda pixels: [torch.from_numpy(output) for output in session.run(None, {name: pixels.numpy()})]
 
 
-def _generated() -> Iterator[Image.Image]:
+def _generated_images() -> Iterator[Image.Image]:
     """A wide, a tall and a square image of coloured blots."""
     random = np.random.default_rng(0)
     for shape in ((10, 17, 3), (15, 11, 3), (12, 12, 3)):
@@ -167,7 +165,7 @@ def _generated() -> Iterator[Image.Image]:
 
 
 def _as_input(source: Path | Image.Image, config: ModelConfig, fixed_shape: Sequence[int] | None) -> Tensor:
-    """The image at twice the model's size, from where all runtimes resize it alike; or a batch of shifted copies."""
+    """The image at twice the model's size, which all runtimes halve alike. For a fixed shape, shifted copies of it."""
     image = decode(source, pixel_range=config.pixel_range) if isinstance(source, Path) else source
     if fixed_shape is None:
         height, width = 2 * resized(np.array([image.size[::-1]]), config.min_size, config.max_size)[0]
@@ -178,25 +176,28 @@ def _as_input(source: Path | Image.Image, config: ModelConfig, fixed_shape: Sequ
 
 
 def _compare(module: nn.Module, run: Runner, examples: Iterable[Tensor]) -> int:
-    """Rounding can tip a box over a threshold or decide a near tie in NMS, so a few may lack a counterpart."""
+    """Count the compared detections. Rounding can tip a threshold or a near tie in NMS, so a few may differ."""
     compared = 0
     unmatched = 0
     for pixels in examples:
         expected, actual = module(pixels), run(pixels)
         pairs = [(expected, actual)] if pixels.dim() == 3 else zip(zip(*expected), zip(*actual))
-        for ours, theirs in pairs:
-            matched = _has_counterpart(ours, theirs)
-            compared += len(matched)
-            unmatched += max(int((~matched).sum()), int((~_has_counterpart(theirs, ours)).sum()))
+        for from_model, from_file in pairs:
+            is_in_file = _has_counterpart(Candidates(*from_model), Candidates(*from_file))
+            is_in_model = _has_counterpart(Candidates(*from_file), Candidates(*from_model))
+            compared += len(is_in_file)
+            unmatched += max(int((~is_in_file).sum()), int((~is_in_model).sum()))
     if unmatched > 1 + compared / 20:
         raise ValueError(f"the exported file is not kept: it differs in {unmatched} of {compared} detections")
     return compared
 
 
-def _has_counterpart(found: Sequence[Tensor], others: Sequence[Tensor]) -> Tensor:
+def _has_counterpart(detections: Candidates, others: Candidates) -> Tensor:
     """For each of an image's best detections, whether one of the `others` has its label, box and score."""
-    best = found[1].argsort(descending=True)[:_COMPARED]
-    boxes, scores, labels = (field[best[found[2][best] >= 0], None] for field in found)
-    slack = 0.1 + 0.005 * (boxes[..., 2:] - boxes[..., :2]).amax(2)
-    same_box = (boxes - others[0]).abs().amax(2) <= slack
-    return (same_box & ((scores - others[1]).abs() <= 0.002) & (labels == others[2])).any(1)
+    best = detections.scores.argsort(descending=True)[:_COMPARED]
+    best = best[detections.labels[best] >= 0]
+    boxes, scores, labels = (field[best, None] for field in detections)
+    tolerance = 0.1 + 0.005 * (boxes[..., 2:] - boxes[..., :2]).amax(2)
+    same_box = (boxes - others.boxes).abs().amax(2) <= tolerance
+    same_score = (scores - others.scores).abs() <= 0.002
+    return (same_box & same_score & (labels == others.labels)).any(1)

@@ -57,7 +57,7 @@ class RoIHeads(nn.Module):
         self.strides = config.body.strides
         self.box_head = BoxHead(config.channels * config.roi.output_size**2, config.roi.width, config.roi.dropout)
         self.box_predictor = FastRCNNPredictor(config.roi.width, 1 + config.num_classes)
-        if config.body.box_head_weights:  # the paper's start, which would starve layers that are not pretrained
+        if config.body.box_head_weights:  # the paper's small weights pass too little gradient to untrained layers
             for layer, deviation in ((self.box_predictor.cls_score, 0.01), (self.box_predictor.bbox_pred, 0.001)):
                 nn.init.normal_(layer.weight, std=deviation)
                 nn.init.zeros_(layer.bias)
@@ -128,8 +128,9 @@ class FasterRCNN(Detector):
 
     def _propose(self, batch: Batch, limit: int | None = None) -> tuple[list[Tensor], Proposals]:
         features, padded_size = self.features(batch)
-        (outputs, anchors), rpn = self.rpn(features, padded_size), self.config.rpn
-        as_in_training = limit is not None and limit > rpn.test_post_nms
+        outputs, anchors = self.rpn(features, padded_size)
+        rpn = self.config.rpn
+        as_in_training = limit is not None and limit > rpn.test_post_nms  # training keeps more boxes before NMS
         objectness, deltas = outputs.everywhere()
         return features, rpn_proposals(objectness, deltas, anchors, batch.image_sizes, rpn, as_in_training, limit)
 
@@ -137,12 +138,4 @@ class FasterRCNN(Detector):
         features, proposals = self._propose(batch)
         class_logits, deltas = self.roi_heads(features, proposals.boxes, proposals.counts)
         roi = self.config.roi
-        return roi_candidates(
-            class_logits,
-            deltas,
-            proposals.boxes,
-            proposals.counts,
-            batch.image_sizes,
-            threshold=roi.score_threshold,
-            weights=roi.weights,
-        )
+        return roi_candidates(class_logits, deltas, proposals, batch.image_sizes, roi.score_threshold, roi.weights)

@@ -1,15 +1,15 @@
-"""The best (anchor, class) pairs of each level, decoded and clipped. Only they are ever scored in full or decoded.
+"""The top-k (anchor, class) pairs of each level, decoded and clipped. No other pair is scored in full or decoded.
 
-The k best pairs lie among the k anchors whose best class ranks highest. So one pass over the logits ranks anchors,
-`select` picks, and the same is done for the classes of those.
+The top-k pairs lie among the top-k anchors, if an anchor is ranked by its best class. So one pass over the logits ranks
+the anchors, `select` takes their top-k, and a second pass ranks only those anchors' classes.
 
-Ranks lie level after level, each level as [B, its own length].
+A rank is a score and an index, packed in one sortable integer. Ranks are stored level after level, each as [B, N].
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import triton
@@ -27,8 +27,14 @@ PAIRS = tl.constexpr(1024)  # per program
 
 
 class Pyramid(NamedTuple):
-    heights: Any  # per level
-    widths: Any
+    heights: tuple[float, ...]  # per level
+    widths: tuple[float, ...]
+
+
+class Scoring(Protocol):
+    threshold: float
+    threshold_on: str
+    square_root: bool
 
 
 @triton.jit
@@ -36,7 +42,7 @@ def _rank(
     logit: tl.tensor,
     centerness: tl.tensor,  # a logit, or None
     index: tl.tensor,
-    real: tl.tensor,
+    valid: tl.tensor,
     threshold: tl.tensor,
     THRESHOLD_ON: tl.constexpr,
     SQUARE_ROOT: tl.constexpr,
@@ -53,21 +59,21 @@ def _rank(
             if SQUARE_ROOT:
                 score = tl.sqrt_rn(score)
         passes = ((score if THRESHOLD_ON == "score" else probability) > threshold) & (score == score)
-    return make_rank(sort_key(score), index, real & passes)
+    return make_rank(sort_key(score), index, valid & passes)
 
 
 @triton.jit
 def _sum_before(level: tl.tensor, sizes: tl.tuple, per_cell: tl.constexpr, limit: tl.tensor) -> tl.tuple:
-    """A level's cells; and on the levels before it, one image's cells and its best anchors, up to `limit` of each."""
+    """For one image: this level's cells, the earlier levels' cells, and the earlier levels' top-k anchors."""
     cells = tl.zeros((), tl.int32)
     cells_before = tl.zeros((), tl.int64)
-    best_before = tl.zeros((), tl.int64)
+    top_before = tl.zeros((), tl.int64)
     for other in tl.static_range(len(sizes.heights)):
         size = sizes.heights[other].to(tl.int32) * sizes.widths[other].to(tl.int32)
         cells = tl.where(level == other, size, cells)
         cells_before += tl.where(level > other, size, 0)
-        best_before += tl.where(level > other, tl.minimum(size * per_cell, limit), 0)
-    return cells, cells_before, best_before
+        top_before += tl.where(level > other, tl.minimum(size * per_cell, limit), 0)
+    return cells, cells_before, top_before
 
 
 @kernel(*warps(4, 8))
@@ -93,21 +99,23 @@ def rank_anchors_kernel(
     inside = item < cells * PER_CELL
     if LOGITS_LAST or PER_CELL == 1:
         cell = item // PER_CELL
-        shape = item % PER_CELL
+        cell_anchor = item % PER_CELL
     else:
         cell = item % cells.to(tl.int32)
-        shape = item // cells.to(tl.int32)
-    source = pick(logits, level) + map_offset(image, shape * CLASSES, cell, cells, PER_CELL * CLASSES, LOGITS_LAST)
-    best = tl.full((BLOCK, ANCHORS), -float("inf"), tl.float32)
+        cell_anchor = item // cells.to(tl.int32)
+    source = pick(logits, level)
+    source += map_offset(image, cell_anchor * CLASSES, cell, cells, PER_CELL * CLASSES, LOGITS_LAST)
+    max_logits = tl.full((BLOCK, ANCHORS), -float("inf"), tl.float32)
     for start in range(0, CLASSES, BLOCK):
         label = start + tl.arange(0, BLOCK)[:, None]
         offset = label if LOGITS_LAST else label * cells
-        best = tl.maximum(best, tl.load(source[None, :] + offset, inside[None, :] & (label < CLASSES), -float("inf")))
-    own_centerness = None
+        logit = tl.load(source[None, :] + offset, inside[None, :] & (label < CLASSES), -float("inf"))
+        max_logits = tl.maximum(max_logits, logit)
+    centerness_logit = None
     if centerness is not None:
-        own_centerness = tl.load(pick(centerness, level) + image * cells + cell, inside, 0.0).to(tl.float32)
-    anchor = cell * PER_CELL + shape
-    rank = _rank(tl.max(best, 0), own_centerness, anchor, inside, threshold, THRESHOLD_ON, SQUARE_ROOT)
+        centerness_logit = tl.load(pick(centerness, level) + image * cells + cell, inside, 0.0).to(tl.float32)
+    anchor = cell * PER_CELL + cell_anchor
+    rank = _rank(tl.max(max_logits, 0), centerness_logit, anchor, inside, threshold, THRESHOLD_ON, SQUARE_ROOT)
     tl.store(ranks + (before * images + image * cells) * PER_CELL + anchor, rank, inside)
 
 
@@ -115,7 +123,7 @@ def rank_anchors_kernel(
 def rank_classes_kernel(
     logits: tl.tuple,
     centerness: tl.tuple,
-    leaders: tl.tensor,  # [levels, B, limit]: the best anchors' ranks
+    top_anchors: tl.tensor,  # [levels, B, limit]: the top-k anchors' ranks
     ranks: tl.tensor,  # per level [B, up to `limit`, CLASSES]
     sizes: tl.tuple,
     threshold: tl.tensor,
@@ -128,31 +136,31 @@ def rank_classes_kernel(
     THRESHOLD_ON: tl.constexpr,
     SQUARE_ROOT: tl.constexpr,
 ) -> None:
-    """ranks[slot, class] = rank(logits[anchor, class], anchor * CLASSES + class), for the anchor of leaders[slot]."""
+    """ranks[slot, class] = rank(logits[anchor, class], anchor * CLASSES + class), for the anchor in top_anchors."""
     image = (tl.program_id(0) // blocks // len(logits)).to(tl.int64)
     level = tl.program_id(0) // blocks % len(logits)
-    cells, _, best_before = _sum_before(level, sizes, PER_CELL, limit)
+    cells, _, top_before = _sum_before(level, sizes, PER_CELL, limit)
     count = tl.minimum(cells * PER_CELL, limit)
     pair = tl.program_id(0) % blocks * PAIRS + tl.arange(0, PAIRS)
     slot = pair // CLASSES
     label = pair % CLASSES
-    leader = tl.load(leaders + (level * images + image) * limit + slot, slot < count, NOTHING)
-    real = leader != NOTHING
-    anchor = rank_index(leader)
+    anchor_rank = tl.load(top_anchors + (level * images + image) * limit + slot, slot < count, NOTHING)
+    valid = anchor_rank != NOTHING
+    anchor = rank_index(anchor_rank)
     cell = anchor // PER_CELL
     offset = map_offset(image, anchor % PER_CELL * CLASSES + label, cell, cells, PER_CELL * CLASSES, LOGITS_LAST)
-    logit = tl.load(pick(logits, level) + offset, real, 0.0).to(tl.float32)
-    own_centerness = None
+    logit = tl.load(pick(logits, level) + offset, valid, 0.0).to(tl.float32)
+    centerness_logit = None
     if centerness is not None:
-        own_centerness = tl.load(pick(centerness, level) + image * cells + cell, real, 0.0).to(tl.float32)
-    rank = _rank(logit, own_centerness, anchor * CLASSES + label, real, threshold, THRESHOLD_ON, SQUARE_ROOT)
-    tl.store(ranks + (best_before * images + image * count) * CLASSES + pair, rank, slot < count)
+        centerness_logit = tl.load(pick(centerness, level) + image * cells + cell, valid, 0.0).to(tl.float32)
+    rank = _rank(logit, centerness_logit, anchor * CLASSES + label, valid, threshold, THRESHOLD_ON, SQUARE_ROOT)
+    tl.store(ranks + (top_before * images + image * count) * CLASSES + pair, rank, slot < count)
 
 
 @kernel(exact=True)
 def decode_candidates_kernel(
     deltas: tl.tuple,  # per level [B, PER_CELL * 4, H, W]
-    ranks: tl.tensor,  # [levels, B, limit]: the best pairs', sorted
+    ranks: tl.tensor,  # [levels, B, limit]: the top-k pairs' ranks, sorted
     anchors: tl.tensor,  # [A, 4]
     image_sizes: tl.tensor,  # [B, 2]
     out: tl.tuple,  # `Candidates` of [B, levels * limit]
@@ -173,14 +181,14 @@ def decode_candidates_kernel(
     cells, cells_before, _ = _sum_before(level, sizes, PER_CELL, limit)
     slot = tl.program_id(0) % blocks * ANCHORS + tl.arange(0, ANCHORS)
     rank = tl.load(ranks + (level * images + image) * limit + slot, slot < limit, NOTHING)
-    real = rank != NOTHING
+    valid = rank != NOTHING
     score = mirror_negatives(rank_key(rank)).to(tl.float32, bitcast=True)
     pair = rank_index(rank)
     index = pair // CLASSES
-    anchor = load_rows(anchors, cells_before * PER_CELL + index, real)
+    anchor = load_rows(anchors, cells_before * PER_CELL + index, valid)
     cell = index // PER_CELL
     channel = index % PER_CELL * 4
-    delta = load_four(pick(deltas, level), image, channel, cell, cells.to(tl.int64), real, PER_CELL * 4, DELTAS_LAST)
+    delta = load_four(pick(deltas, level), image, channel, cell, cells.to(tl.int64), valid, PER_CELL * 4, DELTAS_LAST)
     if weights is None:
         x = 0.5 * (anchor[0] + anchor[2])
         y = 0.5 * (anchor[1] + anchor[3])
@@ -188,10 +196,10 @@ def decode_candidates_kernel(
         box = x - delta[0] * unit, y - delta[1] * unit, x + delta[2] * unit, y + delta[3] * unit
     else:
         box = decode(delta, anchor, weights)
-    box, large = clip(box, image_sizes + image * 2, min_size)
+    box, large_enough = clip(box, image_sizes + image * 2, min_size)
     place = row.to(tl.int64) * limit + slot
     tl.store(out.boxes + place[:, None] * 4 + tl.arange(0, 4)[None, :], as_rows(box), (slot < limit)[:, None])
-    tl.store(out.scores + place, tl.where(real & large, score, -float("inf")), slot < limit)
+    tl.store(out.scores + place, tl.where(valid & large_enough, score, -float("inf")), slot < limit)
     tl.store(out.labels + place, pair % CLASSES, slot < limit)
 
 
@@ -203,7 +211,7 @@ def dense_candidates(
     deltas: Sequence[torch.Tensor],
     centerness_logits: Sequence[torch.Tensor] | None,
     *,
-    scoring: Any,
+    scoring: Scoring,
     limit: int,
     min_size: float,
     weights: tuple[float, ...] | None,
@@ -214,7 +222,7 @@ def dense_candidates(
     per_cell = deltas[0].shape[1] // 4
     classes = logits[0].shape[1] // per_cell
     sizes = Pyramid(*level_sizes(logits))
-    shared = {"sizes": sizes, "images": images, "PER_CELL": per_cell, "CLASSES": classes}
+    common = {"sizes": sizes, "images": images, "PER_CELL": per_cell, "CLASSES": classes}
     ranking = {
         "logits": tuple(logits),
         "centerness": centerness_logits and tuple(centerness_logits),
@@ -222,27 +230,27 @@ def dense_candidates(
         "LOGITS_LAST": logits_last,
         "THRESHOLD_ON": scoring.threshold_on,
         "SQUARE_ROOT": scoring.square_root,
-        **shared,
+        **common,
     }
 
     lengths = [int(height) * int(width) * per_cell for height, width in zip(sizes.heights, sizes.widths)]
     ranks = image_sizes.new_empty(images * sum(lengths))
     blocks = count_blocks(sizes.heights, sizes.widths, per_cell, ANCHORS.value)
     rank_anchors_kernel[(images * blocks,)](ranks=ranks, blocks=blocks, BLOCK=min(16, power_of_two(classes)), **ranking)
-    best = select(ranks, images, lengths, limit)
+    top_ranks = select(ranks, images, lengths, limit)
 
     if classes > 1:
         lengths = [min(length, limit) * classes for length in lengths]
         ranks = image_sizes.new_empty(images * sum(lengths))
         blocks = cdiv(max(lengths), PAIRS.value)
         rank_classes_kernel[(images * len(logits) * blocks,)](
-            leaders=best, ranks=ranks, blocks=blocks, limit=limit, **ranking
+            top_anchors=top_ranks, ranks=ranks, blocks=blocks, limit=limit, **ranking
         )
-        best = select(ranks, images, lengths, limit)
+        top_ranks = select(ranks, images, lengths, limit)
 
     decode_candidates_kernel[(images * len(logits) * cdiv(limit, ANCHORS.value),)](
         tuple(deltas),
-        best,
+        top_ranks,
         anchors,
         image_sizes,
         out,
@@ -250,5 +258,5 @@ def dense_candidates(
         min_size=min_size,
         limit=limit,
         DELTAS_LAST=deltas_last,
-        **shared,
+        **common,
     )

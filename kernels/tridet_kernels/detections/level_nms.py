@@ -19,7 +19,7 @@ def merge_levels_kernel(
     levels: tl.int32,
     length: tl.int32,
     limit: tl.int32,
-    halvings: tl.int32,  # that narrow `length` slots down to none
+    halvings: tl.int32,  # the steps of a binary search over `length` slots
     LEVELS: tl.constexpr,  # a power of two
 ) -> None:
     """out[place] = a kept box and its probability, where `place` counts the boxes of all levels that come before it.
@@ -31,8 +31,8 @@ def merge_levels_kernel(
     image = tl.program_id(0) // blocks // levels
     level = tl.program_id(0) // blocks % levels
     slot = tl.program_id(0) % blocks * SLOTS + tl.arange(0, SLOTS)
-    real = slot < tl.load(kept.counts + segment)
-    logit = tl.load(kept.scores + segment * length + slot, real, 0.0)
+    valid = slot < tl.load(kept.counts + segment)
+    logit = tl.load(kept.scores + segment * length + slot, valid, 0.0)
 
     other = tl.arange(0, LEVELS)[None, :]
     others = segment - level + other
@@ -40,17 +40,18 @@ def merge_levels_kernel(
     before = tl.zeros((SLOTS, LEVELS), tl.int32)
     for halving in range(halvings):
         tried = before + (1 << (halvings - 1 - halving))
-        inside = real[:, None] & (tried <= counts)
-        rival = tl.load(kept.scores + others * length + tried - 1, inside, -float("inf"))
-        before = tl.where(tl.where(other < level, rival >= logit[:, None], rival > logit[:, None]), tried, before)
+        inside = valid[:, None] & (tried <= counts)
+        other_logit = tl.load(kept.scores + others * length + tried - 1, inside, -float("inf"))
+        comes_before = tl.where(other < level, other_logit >= logit[:, None], other_logit > logit[:, None])
+        before = tl.where(comes_before, tried, before)
     place = tl.sum(tl.where(other == level, slot[:, None], before), 1)
 
     side = tl.arange(0, 4)[None, :]
     base = image.to(tl.int64) * limit
-    real &= place < limit
-    box = tl.load(kept.boxes + (segment * length + slot)[:, None] * 4 + side, real[:, None])
-    tl.store(out.boxes + (base + place)[:, None] * 4 + side, box, real[:, None])
-    tl.store(out.scores + base + place, tl.sigmoid(logit), real)
+    valid &= place < limit
+    box = tl.load(kept.boxes + (segment * length + slot)[:, None] * 4 + side, valid[:, None])
+    tl.store(out.boxes + (base + place)[:, None] * 4 + side, box, valid[:, None])
+    tl.store(out.scores + base + place, tl.sigmoid(logit), valid)
 
     total = tl.minimum(tl.sum(counts), limit)
     row = level * length + slot

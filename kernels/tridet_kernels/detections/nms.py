@@ -1,8 +1,9 @@
 """Exact greedy NMS for a whole batch, in memory linear in the boxes.
 
-The ranks are taken a chunk at a time. Many programs find a chunk's conflicts, as bits: among its own boxes, and with
-all that earlier chunks kept. Then one program a segment sweeps over those bits, a word at a time, and appends the
-survivors. Where only a few boxes are wanted, one launch finds each word's conflicts as it gets there, and stops early.
+Two boxes conflict if they are in one group and their IoU exceeds the threshold. The boxes are taken best first, a chunk
+at a time. Many programs find a chunk's conflicts, as bit masks: those among its boxes, and those with the boxes that
+earlier chunks kept. Then one program per segment sweeps over those bits, a word at a time, and appends the
+survivors. If few boxes are wanted, a single launch finds each word's conflicts when it reaches it, and stops early.
 """
 
 from __future__ import annotations
@@ -17,20 +18,20 @@ from tridet_kernels.detections.suppression import (
     append,
     as_word,
     conflict_words,
+    conflicts_with_kept,
     load_ranked,
     pad,
-    screen,
-    settle,
+    suppress_within_word,
 )
 from tridet_kernels.primitives.ordering import sort_key
 from tridet_kernels.primitives.selection import make_rank, select
 from tridet_kernels.runtime.launch import Results, cdiv, kernel
 
 CHUNK = 2048  # ranks
-FEW = 128  # kept boxes up to which one launch is faster than a chunk's two
-SEVERAL = 320  # and up to which it is faster than those of four chunks or more
+SMALL_LIMIT = 128  # up to this many kept boxes, `nms_few_kernel` is faster than the two launches of one chunk
+SMALL_LIMIT_OF_MANY = 320  # up to this many, it is faster than the launches of four chunks or more
 PROGRAMS = 1024  # enough to fill a GPU
-SELECTED = 2**30  # segments * length^2, up to which `select` sorts them, and beyond which PyTorch's radix sort does
+MAX_SELECT_WORK = 2**30  # beyond this segments * length^2, PyTorch's radix sort is used in place of `select`
 KEYS = tl.constexpr(1024)  # per program
 
 
@@ -45,11 +46,11 @@ def nms_ranks_kernel(
     blocks = tl.cdiv(length, KEYS)
     start = (tl.program_id(0) // blocks).to(tl.int64) * length
     index = tl.program_id(0) % blocks * KEYS + tl.arange(0, KEYS)
-    real = index < length
-    score = tl.load(scores + start + index, real)
+    valid = index < length
+    score = tl.load(scores + start + index, valid)
     if PADDED:
-        real &= score > -float("inf")
-    tl.store(ranks + start + index, make_rank(sort_key(score), index, real), index < length)
+        valid &= score > -float("inf")
+    tl.store(ranks + start + index, make_rank(sort_key(score), index, valid), index < length)
 
 
 @kernel(
@@ -82,15 +83,15 @@ def nms_conflicts_kernel(
     row = conflicts + tl.program_id(0).to(tl.int64) * (words + 1) * WORD
     count = tl.load(kept.counts + segment, first > 0, 0).to(tl.int32)
     rank = first + word * WORD + tl.arange(0, WORD)
-    own = load_ranked(inputs, segment, rank, count < limit, length, PADDED)
-    removed = as_word(~own.real)
+    ranked = load_ranked(inputs, segment, rank, count < limit, length, PADDED)
+    removed = as_word(~ranked.valid)
     if removed != -1:
         end = (word + 1) * WORD
         for start in range(part * BLOCK, end, step):
             place = start + tl.arange(0, BLOCK)
             other = load_ranked(inputs, segment, first + place, place < end, length, PADDED)
-            tl.store(row + WORD + place, conflict_words(own, other.box, other.group, threshold), place < end)
-        removed |= screen(own, kept, segment * limit, part * BLOCK, count, step, threshold, BLOCK)
+            tl.store(row + WORD + place, conflict_words(ranked, other.box, other.group, threshold), place < end)
+        removed |= conflicts_with_kept(ranked, kept, segment * limit, part * BLOCK, count, step, threshold, BLOCK)
     tl.store(row + part, removed)
 
 
@@ -127,18 +128,18 @@ def nms_sweep_kernel(
     rows = conflicts + segment * words * (words + 1) * WORD
     place = tl.arange(0, CHUNK)
     count = tl.load(kept.counts + segment, first > 0, 0).to(tl.int32)
-    real = load_ranked(inputs, segment, first + place, count < limit, length, PADDED).real
-    end = tl.max(tl.where(real, place // WORD + 1, 0))
+    valid = load_ranked(inputs, segment, first + place, count < limit, length, PADDED).valid
+    end = tl.max(tl.where(valid, place // WORD + 1, 0))
     alive = tl.zeros((CHUNK,), tl.int1)
-    upcoming = _load_conflicts(rows, 0, end, words, parts, CHUNK)
+    prefetched = _load_conflicts(rows, 0, end, words, parts, CHUNK)
     for word in range(end):
-        with_chunks, with_words, within = upcoming
-        upcoming = _load_conflicts(rows, word + 1, end, words, parts, CHUNK)  # arrives while this word is settled
+        with_chunks, with_words, within = prefetched
+        prefetched = _load_conflicts(rows, word + 1, end, words, parts, CHUNK)  # loads while this word is resolved
         removed = tl.reduce_or(with_chunks, 0) | tl.reduce_or(tl.where(alive, with_words, 0), 0)
-        survivors = settle(~removed, within)
+        survivors = suppress_within_word(~removed, within)
         alive |= (place // WORD == word) & ((survivors >> (place % WORD)) & 1 != 0)
-    own = load_ranked(inputs, segment, first + place, alive, length, PADDED)
-    count = append(kept, segment * limit, count, limit, own, alive)
+    ranked = load_ranked(inputs, segment, first + place, alive, length, PADDED)
+    count = append(kept, segment * limit, count, limit, ranked, alive)
     tl.store(kept.counts + segment, count)
     if first + CHUNK >= length:
         pad(kept, segment * limit, count, limit)
@@ -158,18 +159,18 @@ def nms_few_kernel(
     lane = tl.arange(0, WORD)
     count = tl.zeros((), tl.int32)
     start = tl.zeros((), tl.int32)
-    upcoming = load_ranked(inputs, segment, lane, lane < length, length, PADDED)
+    prefetched = load_ranked(inputs, segment, lane, lane < length, length, PADDED)
     while (start < length) & (count < limit):
-        own = upcoming
+        ranked = prefetched
         start += WORD
-        upcoming = load_ranked(inputs, segment, start + lane, start < length, length, PADDED)
-        real = as_word(own.real)
+        prefetched = load_ranked(inputs, segment, start + lane, start < length, length, PADDED)
+        valid = as_word(ranked.valid)
         if PADDED and inputs.order is not None:
-            start = tl.where(real == -1, start, length)  # padding ranks last
-        free = real & ~screen(own, kept, segment * limit, 0, count, WORD, threshold, BLOCK=WORD)
-        if free != 0:
-            survivors = settle(free, conflict_words(own, own.box, own.group, threshold))
-            count = append(kept, segment * limit, count, limit, own, (survivors >> lane) & 1 != 0)
+            start = tl.where(valid == -1, start, length)  # padding ranks last
+        candidates = valid & ~conflicts_with_kept(ranked, kept, segment * limit, 0, count, WORD, threshold, BLOCK=WORD)
+        if candidates != 0:
+            survivors = suppress_within_word(candidates, conflict_words(ranked, ranked.box, ranked.group, threshold))
+            count = append(kept, segment * limit, count, limit, ranked, (survivors >> lane) & 1 != 0)
             tl.debug_barrier()  # other threads read these for the next word
     tl.store(kept.counts + segment, count)
     pad(kept, segment * limit, count, limit)
@@ -177,7 +178,7 @@ def nms_few_kernel(
 
 def suppress(kept: Results, inputs: Inputs, length: int, limit: int, threshold: float, padded: bool) -> None:
     segments = kept.counts.numel()
-    if limit <= (SEVERAL if length > 3 * CHUNK else FEW) or segments * length == 0:
+    if limit <= (SMALL_LIMIT_OF_MANY if length > 3 * CHUNK else SMALL_LIMIT) or segments * length == 0:
         nms_few_kernel[(segments,)](inputs, kept, threshold, length, limit, PADDED=padded)
         return
     most_words = cdiv(min(length, CHUNK), WORD.value)
@@ -208,7 +209,7 @@ def greedy_nms(
     length = scores.shape[-1]
     ranks = out.counts.new_empty((segments, length))
     nms_ranks_kernel[(segments * cdiv(length, KEYS.value),)](scores, ranks, length, PADDED=padded)
-    if segments * length**2 <= SELECTED:
+    if segments * length**2 <= MAX_SELECT_WORK:
         order = select(ranks, segments, [length], length)
     else:
         order = ranks.sort(descending=True).values

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -46,28 +44,28 @@ def roi_candidates_kernel(
     row = index.to(tl.int64)
     lane = tl.arange(0, BLOCK)[None, :]
     inside = index < total
-    real = inside & (index % rows < tl.load(counts + index // rows, inside, 0))
+    valid = inside & (index % rows < tl.load(counts + index // rows, inside, 0))
     logits += row * COLUMNS
-    peak = tl.full((ROWS, 1), -3.4e38, tl.float32)
-    mass = tl.zeros((ROWS, 1), tl.float32)  # the sum of exp(logit - peak)
+    max_logit = tl.full((ROWS, 1), -3.4e38, tl.float32)
+    exp_sum = tl.zeros((ROWS, 1), tl.float32)  # the sum of exp(logit - max_logit)
     for start in range(0, COLUMNS, BLOCK):
-        logit = tl.load(logits + start + lane, real & (start + lane < COLUMNS), -float("inf")).to(tl.float32)
-        higher = tl.maximum(peak, tl.max(logit, 1, keep_dims=True))
-        mass = mass * tl.exp(peak - higher) + tl.sum(tl.exp(logit - higher), 1, keep_dims=True)
-        peak = higher
+        logit = tl.load(logits + start + lane, valid & (start + lane < COLUMNS), -float("inf")).to(tl.float32)
+        new_max = tl.maximum(max_logit, tl.max(logit, 1, keep_dims=True))
+        exp_sum = exp_sum * tl.exp(max_logit - new_max) + tl.sum(tl.exp(logit - new_max), 1, keep_dims=True)
+        max_logit = new_max
 
-    proposal = load_box(proposals + row * 4, real)
+    proposal = load_box(proposals + row * 4, valid)
     sizes = image_sizes + tl.minimum(index, total - 1) // rows * 2
     used = tl.zeros((ROWS, 1), tl.int32)
     for start in range(1, COLUMNS, BLOCK):
         column = start + lane
-        passes = real & (column < COLUMNS)
-        score = tl.div_rn(tl.exp(tl.load(logits + column, passes, 0.0).to(tl.float32) - peak), mass)
+        passes = valid & (column < COLUMNS)
+        score = tl.div_rn(tl.exp(tl.load(logits + column, passes, 0.0).to(tl.float32) - max_logit), exp_sum)
         passes &= score > threshold
         box = decode(load_box(deltas + (row * COLUMNS + column) * 4, passes), proposal, weights)
-        box, large = clip(box, sizes, min_size)
+        box, large_enough = clip(box, sizes, min_size)
         slot = used + tl.cumsum(passes.to(tl.int32), 1) - 1
-        score = tl.where(large, score, -float("inf"))
+        score = tl.where(large_enough, score, -float("inf"))
         _store(out, row * slots + slot, passes & (slot < slots), box, score, column - 1 + first_label)
         used += tl.sum(passes.to(tl.int32), 1, keep_dims=True)
     for start in range(0, slots, BLOCK):
@@ -82,7 +80,7 @@ def roi_candidates(
     counts: torch.Tensor,
     logits: torch.Tensor,
     deltas: torch.Tensor,
-    **options: Any,
+    **options: object,
 ) -> None:
     total, columns = logits.shape
     roi_candidates_kernel[(cdiv(total, ROWS.value),)](

@@ -15,9 +15,9 @@ import triton.language as tl
 from tridet_kernels.boxes.box_math import area, load_box
 from tridet_kernels.runtime.launch import Grid, cdiv
 
-REACH = tl.constexpr(2.0**29)  # RoIPool clamps corners to this many cells, so that sizes fit in int32
-MOST_BINS = tl.constexpr(64)  # of one RoI, in one program of a forward pass
-NCHW_SHARE = tl.constexpr(8)  # there a program takes this many times fewer channels, as each has cache lines of its own
+MAX_COORDINATE = tl.constexpr(2.0**29)  # RoIPool clamps corners to this many cells, so that sizes fit in int32
+MOST_BINS = tl.constexpr(64)  # the most bins of one RoI that one program of a forward pass takes
+NCHW_DIVISOR = tl.constexpr(8)  # NCHW channels share no cache lines, so a program takes this many times fewer
 FORWARD_CONFIGS = (
     triton.Config({"MOST_CHANNELS": 64}, num_warps=4),
     triton.Config({"MOST_CHANNELS": 64}, num_warps=8),
@@ -29,7 +29,7 @@ class Span(NamedTuple):
     """Bins along one axis, in cells."""
 
     start: tl.tensor
-    pitch: tl.tensor
+    bin_size: tl.tensor
 
 
 @triton.constexpr_function
@@ -42,17 +42,17 @@ def forward_grid(result: torch.Tensor, maps_last: bool) -> Grid:
     """A program for each RoI, block of its bins, and block of channels."""
     rois, channels, height, width = result.shape
     blocks = rois * cdiv(height * width, MOST_BINS.value)
-    share = 1 if maps_last else NCHW_SHARE.value
-    return lambda config: (blocks, cdiv(channels, config["MOST_CHANNELS"] // share))
+    divisor = 1 if maps_last else NCHW_DIVISOR.value
+    return lambda config: (blocks, cdiv(channels, config["MOST_CHANNELS"] // divisor))
 
 
 @triton.jit
-def own_bins(
+def program_bins(
     BINS: tl.constexpr, CHANNELS: tl.constexpr, MOST_CHANNELS: tl.constexpr, MAPS_LAST: tl.constexpr
 ) -> tl.tuple:
     """Undo `forward_grid`: this program's RoI, its bins as a row, and its channels as a column."""
     bin_block: tl.constexpr = fitted_block(BINS, MOST_BINS, 2)
-    channel_block: tl.constexpr = fitted_block(CHANNELS, MOST_CHANNELS // (1 if MAPS_LAST else NCHW_SHARE))
+    channel_block: tl.constexpr = fitted_block(CHANNELS, MOST_CHANNELS // (1 if MAPS_LAST else NCHW_DIVISOR))
     blocks: tl.constexpr = (BINS + bin_block - 1) // bin_block
     bins = tl.program_id(0) % blocks * bin_block + tl.arange(0, bin_block)
     channel = tl.program_id(1) * channel_block + tl.arange(0, channel_block)
@@ -98,9 +98,9 @@ def load_roi(
         if counts is not None:
             mask &= roi % rows < tl.load(counts + image, mask, 0)
     else:
-        number = tl.load(row, mask, -1.0)
-        mask = (number >= 0) & (number < images)
-        image = number.to(tl.int32)
+        image_index = tl.load(row, mask, -1.0)
+        mask = (image_index >= 0) & (image_index < images)
+        image = image_index.to(tl.int32)
     for side in tl.static_range(4):
         mask &= tl.abs(box[side]) < float("inf")
     return mask, tl.where(mask, image, 0), [tl.where(mask, side, 0.0) for side in box]
@@ -127,13 +127,13 @@ def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 @triton.jit
 def _nearest(x: tl.tensor) -> tl.tensor:
     """Rounds halves away from zero."""
-    size = tl.minimum(tl.abs(x), REACH)
+    size = tl.minimum(tl.abs(x), MAX_COORDINATE)
     size = tl.floor(size) + tl.where(size - tl.floor(size) >= 0.5, 1.0, 0.0)
     return tl.where(x < 0, -size, size).to(tl.int32)
 
 
 @triton.jit
-def lay_bins(low: tl.tensor, high: tl.tensor, scale: tl.tensor, BINS: tl.constexpr, KIND: tl.constexpr) -> Span:
+def bin_span(low: tl.tensor, high: tl.tensor, scale: tl.tensor, BINS: tl.constexpr, KIND: tl.constexpr) -> Span:
     """The bins between two edges of a box. KIND is "pool", "align" or "aligned"."""
     if KIND == "pool":
         first = _nearest(low * scale)
@@ -151,4 +151,4 @@ def lay_bins(low: tl.tensor, high: tl.tensor, scale: tl.tensor, BINS: tl.constex
 @triton.jit
 def from_bin(span: Span, index: tl.tensor) -> Span:
     """The same bins, from number `index` on."""
-    return Span(span.start + index * span.pitch, span.pitch)
+    return Span(span.start + index * span.bin_size, span.bin_size)

@@ -7,7 +7,6 @@ A tap is a row or column of the map, with its weight in a bin. Each step reads t
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
@@ -18,16 +17,16 @@ from tridet_kernels.rois.geometry import (
     FORWARD_CONFIGS,
     Span,
     bin_pointers,
+    bin_span,
     choose_level,
     clamp,
     forward_grid,
     from_bin,
-    lay_bins,
     load_roi,
-    own_bins,
+    program_bins,
 )
 from tridet_kernels.rois.roi_align_backward import roi_align_backward
-from tridet_kernels.rois.samples import cell_weights, place_sample, plan_samples
+from tridet_kernels.rois.samples import Sampling, cell_weights, place_sample, plan_samples
 from tridet_kernels.runtime.launch import kernel
 
 __all__ = ["roi_align", "roi_align_backward"]
@@ -49,14 +48,14 @@ def _column_groups(bins: Span, size: tl.tensor, RATIO: tl.constexpr) -> tl.tenso
         groups = tl.full((), (RATIO + 1) // 2, tl.int32)
     else:
         first = tl.floor(clamp(bins.start, 0.0, size - 1))
-        last = tl.floor(clamp(bins.start + bins.pitch + 1, 0.0, size - 1))
+        last = tl.floor(clamp(bins.start + bins.bin_size + 1, 0.0, size - 1))
         groups = tl.max(last - first).to(tl.int32) // 4 + 1
     return groups
 
 
 @triton.jit
 def _column_taps(bins: Span, group: tl.tensor, size: tl.tensor, RATIO: tl.constexpr) -> tl.tuple:
-    """Four columns and their weights: those of two samples or, as adaptive samples share columns, four in a row."""
+    """Four columns and their weights: those around two samples, or four adjacent ones if sampling is adaptive."""
     if RATIO > 0:
         grid = tl.full((), RATIO, tl.float32)
         near, near_weights = _sample_taps(bins, grid, 2 * group, size)
@@ -96,16 +95,16 @@ def roi_align_kernel(
     MOST_CHANNELS: tl.constexpr,
 ) -> None:
     """result[k, c, bin] = the sum over the bin's rows y and columns x of weight(y) * weight(x) * map[c, y, x]."""
-    roi, bins, channel = own_bins(HEIGHT * WIDTH, CHANNELS, MOST_CHANNELS, MAPS_LAST)
+    roi, bins, channel = program_bins(HEIGHT * WIDTH, CHANNELS, MOST_CHANNELS, MAPS_LAST)
     usable, image, box = load_roi(boxes, counts, roi, roi >= 0, images, rows, columns)
     level = choose_level(box, rule, len(maps))
-    wanted = (bins < HEIGHT * WIDTH) & (channel < CHANNELS)
-    total = tl.zeros(wanted.shape, tl.float32)
+    in_result = (bins < HEIGHT * WIDTH) & (channel < CHANNELS)
+    total = tl.zeros(in_result.shape, tl.float32)
     if usable & (level >= 0):
         height = pick(heights, level)
         width = pick(widths, level)
-        y_bins = from_bin(lay_bins(box[1], box[3], pick(scales, level), HEIGHT, KIND), bins // WIDTH)
-        x_bins = from_bin(lay_bins(box[0], box[2], pick(scales, level), WIDTH, KIND), bins % WIDTH)
+        y_bins = from_bin(bin_span(box[1], box[3], pick(scales, level), HEIGHT, KIND), bins // WIDTH)
+        x_bins = from_bin(bin_span(box[0], box[2], pick(scales, level), WIDTH, KIND), bins % WIDTH)
         y_grid, y_first, y_visits = plan_samples(y_bins, -1.0, height + 1, RATIO)
         cells = height.to(tl.int64) * width.to(tl.int64)
         source = pick(maps, level) + map_offset(image, channel, 0, cells, CHANNELS, MAPS_LAST)
@@ -119,9 +118,9 @@ def roi_align_kernel(
                     for j in tl.static_range(2 if RATIO == 1 else 4):
                         weight = y_weights[i] * x_weights[j]
                         # A cell of weight zero may be off the map, or NaN.
-                        values = tl.load(row + xs[j].to(tl.int64) * cell_stride, wanted & (weight > 0), 0.0)
+                        values = tl.load(row + xs[j].to(tl.int64) * cell_stride, in_result & (weight > 0), 0.0)
                         total = tl.fma(tl.broadcast_to(weight, total.shape), values.to(tl.float32), total)
-    tl.store(bin_pointers(result, roi, bins, channel, HEIGHT * WIDTH, CHANNELS, RESULT_LAST), total, wanted)
+    tl.store(bin_pointers(result, roi, bins, channel, HEIGHT * WIDTH, CHANNELS, RESULT_LAST), total, in_result)
 
 
 def roi_align(
@@ -130,9 +129,9 @@ def roi_align(
     boxes: torch.Tensor,
     counts: torch.Tensor | None,
     *,
-    sampling: Any,
+    sampling: Sampling,
     scales: tuple[float, ...],
-    rule: Any,
+    rule: tuple[float, ...] | None,
     channels_last: bool,
 ) -> None:
     heights, widths = level_sizes(maps)

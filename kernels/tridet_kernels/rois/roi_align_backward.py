@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -11,8 +9,8 @@ from triton.language.target_info import cuda_capability_geq, is_cuda, is_hip
 
 from tridet_kernels.primitives.levels import map_offset, pick
 from tridet_kernels.rois.geometry import fitted_block
-from tridet_kernels.rois.samples import cell_weights
-from tridet_kernels.rois.tiles import Step, Tile, add_bins, list_rois, lists_in, own_tile, tile_maps
+from tridet_kernels.rois.samples import Sampling, cell_weights
+from tridet_kernels.rois.tiles import Step, Tile, add_bins, list_rois, lists_in, program_tile, tile_maps
 from tridet_kernels.runtime.launch import INTERPRETING, Gradients, cdiv, kernel
 
 SIDE = tl.constexpr(8)
@@ -23,7 +21,7 @@ def _step_size(item_bytes: int, channels: int) -> int:
     """The bins in one product."""
     if is_cuda() and not cuda_capability_geq(8, 0):
         return 16  # here a product is unrolled into multiply-adds, and a large one is slow to compile
-    most = 128 if item_bytes == 2 else 64 if cuda_capability_geq(9, 0) else 32  # more would spill
+    most = 128 if item_bytes == 2 else 64 if cuda_capability_geq(9, 0) else 32  # more would spill registers
     return most if channels * item_bytes <= 256 else most // 2
 
 
@@ -39,7 +37,7 @@ def _float32_product() -> str:
 def _add_step(total: tl.tensor, step: Step, tile: Tile, inputs: tl.tuple, RATIO: tl.constexpr) -> tl.tensor:
     """total [cells, channels] += weights [cells, bins] @ gradient [bins, channels]."""
     source, channels, in_channels = inputs
-    gradient = tl.load(source + step.row[:, None] * channels, step.real[:, None] & in_channels, 0.0)
+    gradient = tl.load(source + step.row[:, None] * channels, step.valid[:, None] & in_channels, 0.0)
     by_row = cell_weights(step.y, tile.top, tile.height, SIDE, RATIO)
     by_column = cell_weights(step.x, tile.left, tile.width, SIDE, RATIO)
     weights = tl.reshape(by_row[:, None, :] * by_column[None, :, :], (SIDE * SIDE, gradient.shape[0]))
@@ -72,7 +70,7 @@ def roi_align_backward_kernel(
     WIDTH: tl.constexpr,
     RATIO: tl.constexpr,
     MAPS_LAST: tl.constexpr,
-    BYTES: tl.constexpr,  # of a cell's channels, in one program
+    BYTES: tl.constexpr,  # how much of a cell's channels one program takes
     SCAN: tl.constexpr,
 ) -> None:
     """gradient[c, y, x] = the sum over all bins of weight(y) * weight(x) * upstream[bin, c]."""
@@ -81,7 +79,7 @@ def roi_align_backward_kernel(
     step: tl.constexpr = _step_size(item_bytes, block)
     last_step: tl.constexpr = step // 4 if step >= 64 else 0  # a product takes at least 16
     lists = lists_in(table, rois)
-    tile, channel = own_tile(tiling, images, CHANNELS, block, SIDE, MARGIN=1)
+    tile, channel = program_tile(tiling, images, CHANNELS, block, SIDE, MARGIN=1)
     channel = channel[None, :]
     inputs = (upstream + channel, CHANNELS, channel < CHANNELS)
     zeros = tl.zeros((SIDE * SIDE, block), tl.float32)
@@ -102,9 +100,9 @@ def roi_align_backward(
     boxes: torch.Tensor,
     counts: torch.Tensor | None,
     *,
-    sampling: Any,
+    sampling: Sampling,
     scales: tuple[float, ...],
-    rule: Any,
+    rule: tuple[float, ...] | None,
     channels_last: bool,
 ) -> None:
     maps = tuple(gradients.maps)

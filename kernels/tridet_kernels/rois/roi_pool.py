@@ -11,14 +11,14 @@ from tridet_kernels.rois.geometry import (
     FORWARD_CONFIGS,
     Span,
     bin_pointers,
+    bin_span,
     clamp,
     fitted_block,
     forward_grid,
-    lay_bins,
     load_roi,
-    own_bins,
+    program_bins,
 )
-from tridet_kernels.rois.tiles import Step, Tile, add_bins, list_rois, lists_in, own_tile, tile_maps
+from tridet_kernels.rois.tiles import Step, Tile, add_bins, list_rois, lists_in, program_tile, tile_maps
 from tridet_kernels.runtime.launch import Gradients, Results, cdiv, kernel
 
 SIDE = tl.constexpr(2)  # each bin is compared with every cell of a tile, so tiles are small
@@ -28,8 +28,8 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 @triton.jit
 def _cells(span: Span, index: tl.tensor, size: tl.int32) -> tl.tuple:
     """Along one axis, the first cell on the map of bin `index`, and its number of cells."""
-    first = clamp(tl.floor(index * span.pitch).to(tl.int32) + span.start.to(tl.int32), 0, size)
-    end = clamp(tl.ceil((index + 1) * span.pitch).to(tl.int32) + span.start.to(tl.int32), 0, size)
+    first = clamp(tl.floor(index * span.bin_size).to(tl.int32) + span.start.to(tl.int32), 0, size)
+    end = clamp(tl.ceil((index + 1) * span.bin_size).to(tl.int32) + span.start.to(tl.int32), 0, size)
     return first, end - first
 
 
@@ -53,29 +53,29 @@ def roi_pool_kernel(
     MOST_CHANNELS: tl.constexpr,
 ) -> None:
     """maxima[k, c, bin] = the first of the largest level[c, y, x] in the bin, or 0 if the bin is empty."""
-    roi, bins, channel = own_bins(HEIGHT * WIDTH, CHANNELS, MOST_CHANNELS, MAPS_LAST)
+    roi, bins, channel = program_bins(HEIGHT * WIDTH, CHANNELS, MOST_CHANNELS, MAPS_LAST)
     usable, image, box = load_roi(boxes, counts, roi, roi >= 0, images, rows, columns)
-    top, down = _cells(lay_bins(box[1], box[3], scale, HEIGHT, "pool"), bins // WIDTH, height)
-    left, across = _cells(lay_bins(box[0], box[2], scale, WIDTH, "pool"), bins % WIDTH, width)
-    filled = usable & (bins < HEIGHT * WIDTH) & (down > 0) & (across > 0)
+    top, bin_height = _cells(bin_span(box[1], box[3], scale, HEIGHT, "pool"), bins // WIDTH, height)
+    left, bin_width = _cells(bin_span(box[0], box[2], scale, WIDTH, "pool"), bins % WIDTH, width)
+    filled = usable & (bins < HEIGHT * WIDTH) & (bin_height > 0) & (bin_width > 0)
     source = level + map_offset(image, channel, 0, height.to(tl.int64) * width, CHANNELS, MAPS_LAST)
-    wanted = (bins < HEIGHT * WIDTH) & (channel < CHANNELS)
-    best = tl.broadcast_to(tl.where(filled, LOWEST, 0.0).to(level.dtype.element_ty), wanted.shape)
-    chosen = tl.full(wanted.shape, -1, argmax.dtype.element_ty)
+    in_result = (bins < HEIGHT * WIDTH) & (channel < CHANNELS)
+    max_value = tl.broadcast_to(tl.where(filled, LOWEST, 0.0).to(level.dtype.element_ty), in_result.shape)
+    max_cell = tl.full(in_result.shape, -1, argmax.dtype.element_ty)
     cell_stride: tl.constexpr = CHANNELS if MAPS_LAST else 1
     # A bin smaller than the largest reads its last row and column again, which is cheaper than a mask.
-    widest = tl.max(tl.where(filled, across, 0))
-    for y in range(tl.max(tl.where(filled, down, 0))):
-        first = (top + tl.minimum(y, down - 1)).to(tl.int64) * width + left
+    widest = tl.max(tl.where(filled, bin_width, 0))
+    for y in range(tl.max(tl.where(filled, bin_height, 0))):
+        first = (top + tl.minimum(y, bin_height - 1)).to(tl.int64) * width + left
         row = source + first * cell_stride
         for x in range(widest):
-            column = tl.minimum(x, across - 1)
+            column = tl.minimum(x, bin_width - 1)
             values = tl.load(row + column.to(tl.int64) * cell_stride, filled & (channel < CHANNELS), 0.0)
-            better = values > best
-            best = tl.where(better, values, best)
-            chosen = tl.where(better, first.to(chosen.dtype) + column.to(chosen.dtype), chosen)
-    tl.store(bin_pointers(maxima, roi, bins, channel, HEIGHT * WIDTH, CHANNELS, False), best, wanted)
-    tl.store(bin_pointers(argmax, roi, bins, channel, HEIGHT * WIDTH, CHANNELS, True), chosen, wanted)
+            better = values > max_value
+            max_value = tl.where(better, values, max_value)
+            max_cell = tl.where(better, first.to(max_cell.dtype) + column.to(max_cell.dtype), max_cell)
+    tl.store(bin_pointers(maxima, roi, bins, channel, HEIGHT * WIDTH, CHANNELS, False), max_value, in_result)
+    tl.store(bin_pointers(argmax, roi, bins, channel, HEIGHT * WIDTH, CHANNELS, True), max_cell, in_result)
 
 
 @triton.jit
@@ -85,14 +85,14 @@ def _add_step(totals: tl.tuple, step: Step, tile: Tile, inputs: tl.tuple, CHANNE
     lanes: tl.constexpr = totals[0].shape[0]
     shape: tl.constexpr = (step.row.shape[0] // lanes, lanes, channel.shape[0])
     offset = step.row[:, None] * CHANNELS + channel[None, :]
-    mask = step.real[:, None] & (channel < CHANNELS)[None, :]
+    mask = step.valid[:, None] & (channel < CHANNELS)[None, :]
     gradient = tl.load(upstream + offset, mask, 0.0).reshape(shape).to(tl.float32)
-    chosen = tl.load(argmax + offset, mask).reshape(shape)
+    max_cell = tl.load(argmax + offset, mask).reshape(shape)
     updated = ()
     for i in tl.static_range(SIDE * SIDE):
         cell = (tile.top + i // SIDE.value).to(tl.int64) * tile.width + (tile.left + i % SIDE.value)
-        sent = tl.sum(tl.where(chosen == cell.to(chosen.dtype), gradient, 0.0), 0)
-        updated += (totals[i] + sent,)  # type: ignore[assignment]
+        received = tl.sum(tl.where(max_cell == cell.to(max_cell.dtype), gradient, 0.0), 0)
+        updated += (totals[i] + received,)  # type: ignore[assignment]
     return updated
 
 
@@ -132,7 +132,7 @@ def roi_pool_backward_kernel(
 ) -> None:
     """gradient[c, cell] = the sum of upstream[bin, c] over the bins with argmax[bin, c] = cell."""
     lists = lists_in(table, rois)
-    tile, channel = own_tile(tiling, images, CHANNELS, fitted_block(CHANNELS, MOST_CHANNELS), SIDE, MARGIN=0)
+    tile, channel = program_tile(tiling, images, CHANNELS, fitted_block(CHANNELS, MOST_CHANNELS), SIDE, MARGIN=0)
     zeros = tl.zeros((LANES, channel.shape[0]), tl.float32)
     totals = (zeros, zeros, zeros, zeros)
     inputs = (upstream, argmax, channel)

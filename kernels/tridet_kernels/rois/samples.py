@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Protocol
+
 import triton
 import triton.language as tl
 
 from tridet_kernels.rois.geometry import Span, clamp
+
+
+class Sampling(Protocol):
+    height: int
+    width: int
+    ratio: int
+    aligned: bool
 
 
 @triton.jit
@@ -19,8 +28,8 @@ def plan_samples(bins: Span, low: tl.tensor, length: tl.tensor, RATIO: tl.conste
         first = 0.0
         visits = tl.full((), RATIO, tl.int32)
     else:
-        grid = tl.ceil(bins.pitch)
-        density = grid / tl.maximum(bins.pitch, 1.0)
+        grid = tl.ceil(bins.bin_size)
+        density = grid / tl.maximum(bins.bin_size, 1.0)
         first = tl.maximum(tl.floor((low - bins.start) * density - 1), 0.0)
         visits = tl.where((grid > 0) & (grid < float("inf")), tl.minimum(grid, density * length + 3), 0.0).to(tl.int32)
         if len(visits.shape) > 0:
@@ -30,8 +39,8 @@ def plan_samples(bins: Span, low: tl.tensor, length: tl.tensor, RATIO: tl.conste
 
 @triton.jit
 def place_sample(bins: Span, grid: tl.tensor, sample: tl.tensor, size: tl.tensor) -> tl.tuple:
-    """A sample's position, clamped to the map, and its share of its bin: 0 if it is over a cell outside."""
-    position = bins.start + tl.div_rn((sample + 0.5) * bins.pitch, grid)
+    """A sample's position, clamped to the map, and its weight in its bin: 0 if it is more than a cell outside."""
+    position = bins.start + tl.div_rn((sample + 0.5) * bins.bin_size, grid)
     inside = (position >= -1) & (position <= size) & (sample < grid)
     return clamp(position, 0.0, size - 1), tl.where(inside, 1 / grid, 0.0)
 

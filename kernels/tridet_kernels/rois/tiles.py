@@ -1,16 +1,16 @@
 """The skeleton of the RoI ops' backward passes, which need no atomics, zero-fill or cast.
 
 One launch lists the RoIs of each image and level, in index order, and makes their gradient channels-last. In the next,
-a program owns a square tile of one map: it scans that list, adds what each bin near the tile sends it, and stores
-once. The bins of many RoIs are laid end to end and taken a step at a time, so a crowded tile costs what its bins do,
-not what its RoIs do.
+a program takes a square tile of one map: it scans that list, adds the gradient of each bin near the tile, and stores
+once. The bins of many RoIs are concatenated and taken a step at a time, so a crowded tile's cost grows with its bins,
+and not with its RoIs.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -21,11 +21,11 @@ from tridet_kernels.primitives.levels import count_blocks, floats, locate, pick
 from tridet_kernels.rois.geometry import (
     Span,
     bin_pointers,
+    bin_span,
     choose_level,
     clamp,
     fitted_block,
     from_bin,
-    lay_bins,
     load_roi,
 )
 from tridet_kernels.runtime.launch import cdiv, kernel
@@ -56,7 +56,7 @@ class Tile(NamedTuple):
 
     image: tl.tensor
     level: tl.tensor
-    list: tl.tensor  # of the RoIs on that map
+    roi_list: tl.tensor  # the index of that map's list of RoIs
     side: tl.tensor
     margin: tl.tensor  # a bin reaches this many cells further than it lies
     top: tl.tensor
@@ -76,7 +76,7 @@ class Window(NamedTuple):
 class Step(NamedTuple):
     """Bins that reach a tile, of any RoIs."""
 
-    real: tl.tensor  # the others are padding
+    valid: tl.tensor  # false for padding
     row: tl.tensor  # in the [K * h * w, C] gradient
     y: Span
     x: Span
@@ -94,11 +94,11 @@ def _transpose(
     source: tl.tensor, target: tl.tensor, patch: tl.tensor, BINS: tl.constexpr, CHANNELS: tl.constexpr
 ) -> None:
     """One patch of [K, CHANNELS, BINS] into [K, BINS, CHANNELS]."""
-    across: tl.constexpr = (BINS + PATCH - 1) // PATCH
-    down: tl.constexpr = (CHANNELS + PATCH - 1) // PATCH
-    roi = patch // (across * down)
-    bins = patch % across * PATCH + tl.arange(0, fitted_block(BINS, PATCH))[None, :]
-    channel = patch // across % down * PATCH + tl.arange(0, fitted_block(CHANNELS, PATCH))[:, None]
+    bin_patches: tl.constexpr = (BINS + PATCH - 1) // PATCH
+    channel_patches: tl.constexpr = (CHANNELS + PATCH - 1) // PATCH
+    roi = patch // (bin_patches * channel_patches)
+    bins = patch % bin_patches * PATCH + tl.arange(0, fitted_block(BINS, PATCH))[None, :]
+    channel = patch // bin_patches % channel_patches * PATCH + tl.arange(0, fitted_block(CHANNELS, PATCH))[:, None]
     inside = (bins < BINS) & (channel < CHANNELS)
     values = tl.load(bin_pointers(source, roi, bins, channel, BINS, CHANNELS, False), inside)
     tl.store(bin_pointers(target, roi, bins, channel, BINS, CHANNELS, True), values, inside)
@@ -126,30 +126,30 @@ def list_rois_kernel(
 
     Any further programs copy `upstream` to `by_bin`.
     """
-    own = tl.program_id(0)
-    if own >= images * len(scales):
-        _transpose(upstream, by_bin, own - images * len(scales), HEIGHT * WIDTH, CHANNELS)
+    program = tl.program_id(0)
+    if program >= images * len(scales):
+        _transpose(upstream, by_bin, program - images * len(scales), HEIGHT * WIDTH, CHANNELS)
         return
     lists = lists_in(table, rois)
-    scale = pick(scales, own % len(scales))
-    first = own // len(scales) * rows if columns == 4 else 0
+    scale = pick(scales, program % len(scales))
+    first = program // len(scales) * rows if columns == 4 else 0
     end = first
     for writing in tl.static_range(2):
         for start in range(first, first + rows, GROUP):
             roi = start + tl.arange(0, GROUP)
             usable, image, box = load_roi(boxes, counts, roi, roi < first + rows, images, rows, columns)
             level = choose_level(box, rule, len(scales))
-            number = image * len(scales) + level
-            taken = usable & (level >= 0) & ((number == own) if writing else (number < own))
+            list_index = image * len(scales) + level
+            taken = usable & (level >= 0) & ((list_index == program) if writing else (list_index < program))
             if writing:
                 place = (end + tl.cumsum(taken.to(tl.int32), 0) - 1).to(tl.int64)
-                y = lay_bins(box[1], box[3], scale, HEIGHT, KIND)
-                x = lay_bins(box[0], box[2], scale, WIDTH, KIND)
+                y = bin_span(box[1], box[3], scale, HEIGHT, KIND)
+                x = bin_span(box[0], box[2], scale, WIDTH, KIND)
                 fields = place[:, None] * 4 + tl.arange(0, 4)[None, :]
-                tl.store(lists.spans + fields, as_rows((y.start, y.pitch, x.start, x.pitch)), taken[:, None])
+                tl.store(lists.spans + fields, as_rows((y.start, y.bin_size, x.start, x.bin_size)), taken[:, None])
                 tl.store(lists.rois + place, roi, taken)
             end += tl.sum(taken.to(tl.int32))
-        tl.store(lists.bounds + own * 2 + writing, end)
+        tl.store(lists.bounds + program * 2 + writing, end)
 
 
 def list_rois(
@@ -159,7 +159,7 @@ def list_rois(
     *,
     images: int,
     scales: tuple[float, ...],
-    rule: Any,
+    rule: tuple[float, ...] | None,
     kind: str,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The RoIs' [K, C, h, w] gradient `upstream` in channels-last order, and the table of their lists."""
@@ -202,7 +202,7 @@ def tile_maps(side: int, *shapes: Sequence[int]) -> tuple[Tiling, int]:
 
 
 @triton.jit
-def own_tile(
+def program_tile(
     tiling: Tiling,
     images: tl.int32,
     CHANNELS: tl.constexpr,
@@ -228,7 +228,7 @@ def own_tile(
 @triton.jit
 def _window(span: Span, low: tl.tensor, high: tl.tensor, BINS: tl.constexpr) -> Window:
     """The bins that meet the interval from `low` to `high`. The margins cover rounding."""
-    inverse = 1 / tl.where(tl.abs(span.pitch) < 1e-6, 1e-6, span.pitch)
+    inverse = 1 / tl.where(tl.abs(span.bin_size) < 1e-6, 1e-6, span.bin_size)
     near = (low - 0.01 - span.start) * inverse
     far = (high + 0.01 - span.start) * inverse
     first = clamp(tl.minimum(near, far) - 1e-3, 0.0, BINS).to(tl.int32)
@@ -258,17 +258,17 @@ def _step(
 ) -> Step:
     """STEP bins from number `first` on, out of `count`. `before[i]` of them precede those of listed RoI `start + i`."""
     number = first + tl.arange(0, STEP)
-    real = number < count
+    valid = number < count
     # A bin belongs to the last RoI that starts at or before it.
     owner = tl.cumsum(tl.histogram(tl.maximum(before - first, 0), STEP, before < first + STEP), 0) - 1
     index = number - tl.gather(before, owner, 0)
     place = (start + owner).to(tl.int64)
-    ys, xs = _windows(load_box(lists.spans + place * 4, real), tile, HEIGHT, WIDTH)
-    down = index // tl.maximum(xs.count, 1)
-    y = ys.first + down
-    x = xs.first + index - down * xs.count
-    row = tl.load(lists.rois + place, real, 0).to(tl.int64) * (HEIGHT * WIDTH) + (y * WIDTH + x)
-    return Step(real, row, from_bin(ys.span, y), from_bin(xs.span, x))
+    ys, xs = _windows(load_box(lists.spans + place * 4, valid), tile, HEIGHT, WIDTH)
+    window_row = index // tl.maximum(xs.count, 1)
+    y = ys.first + window_row
+    x = xs.first + index - window_row * xs.count
+    row = tl.load(lists.rois + place, valid, 0).to(tl.int64) * (HEIGHT * WIDTH) + (y * WIDTH + x)
+    return Step(valid, row, from_bin(ys.span, y), from_bin(xs.span, x))
 
 
 @triton.jit
@@ -289,14 +289,14 @@ def add_bins(
 
     The list is scanned SCAN RoIs at a time. If at most LAST_STEP of their bins are left, those take a smaller step.
     """
-    end = tl.load(lists.bounds + tile.list * 2 + 1)
-    for start in range(tl.load(lists.bounds + tile.list * 2), end, SCAN):
+    end = tl.load(lists.bounds + tile.roi_list * 2 + 1)
+    for start in range(tl.load(lists.bounds + tile.roi_list * 2), end, SCAN):
         place = start + tl.arange(0, SCAN)
         ys, xs = _windows(load_rows(lists.spans, place.to(tl.int64), place < end), tile, HEIGHT, WIDTH)
-        near = tl.where(place < end, ys.count * xs.count, 0)
-        count = tl.sum(near)
+        bins_per_roi = tl.where(place < end, ys.count * xs.count, 0)
+        count = tl.sum(bins_per_roi)
         if count > 0:
-            before = tl.cumsum(near, 0) - near
+            before = tl.cumsum(bins_per_roi, 0) - bins_per_roi
             first = 0
             while first < count - LAST_STEP:
                 step = _step(lists, start, before, first, count, tile, STEP, HEIGHT, WIDTH)

@@ -39,9 +39,9 @@ def test_keeps_torchvisions_indices(every_backend, device, count, seed, threshol
         ops.nms(boxes.to(device), tied.to(device), threshold).tolist()
         == torchvision.ops.nms(boxes, tied, threshold).tolist()
     )
-    found = ops.batched_nms(boxes.to(device), scores.to(device), groups.to(device), threshold)
-    assert found.dtype == torch.int64
-    assert found.tolist() == _batched_nms_vanilla(boxes, scores, groups, threshold).tolist()
+    actual = ops.batched_nms(boxes.to(device), scores.to(device), groups.to(device), threshold)
+    assert actual.dtype == torch.int64
+    assert actual.tolist() == _batched_nms_vanilla(boxes, scores, groups, threshold).tolist()
 
 
 @pytest.fixture(params=["chunks", "one launch", "torch", "reference"])
@@ -50,7 +50,7 @@ def every_path(request, monkeypatch):
     if request.param in ("chunks", "one launch"):
         request.getfixturevalue("kernels")
         monkeypatch.setattr("tridet_kernels.detections.nms.CHUNK", 64)
-        for name in ("FEW", "SEVERAL"):
+        for name in ("SMALL_LIMIT", "SMALL_LIMIT_OF_MANY"):
             monkeypatch.setattr(f"tridet_kernels.detections.nms.{name}", 0 if request.param == "chunks" else 10**6)
         yield
     else:
@@ -69,7 +69,7 @@ def test_sets_of_several_chunks(every_path, device):
 
 @pytest.mark.parametrize("selected", [0, 2**30], ids=["radix sort", "select"])
 def test_both_sorts_keep_ties_in_order(selected, kernels, device, monkeypatch):
-    monkeypatch.setattr("tridet_kernels.detections.nms.SELECTED", selected)
+    monkeypatch.setattr("tridet_kernels.detections.nms.MAX_SELECT_WORK", selected)
     boxes, scores, _ = crowd(600)
     tied = scores // 7 - 80
     indices, _ = ops.padded_nms(boxes[None].to(device), tied[None].to(device), 0.25, 60)
@@ -81,19 +81,19 @@ def test_detections_leave_out_padding(real, every_path, device):
     boxes, scores, labels = crowd(200)
     scores[real:] = -torch.inf
     expected = _batched_nms_vanilla(boxes[:real], scores[:real], labels[:real], 0.25)
-    found = keep_detections(Candidates(*(tensor[None].to(device) for tensor in (boxes, scores, labels))), 0.25, 150)
+    actual = keep_detections(Candidates(*(tensor[None].to(device) for tensor in (boxes, scores, labels))), 0.25, 150)
     padding = 150 - len(expected)
-    assert found.counts.tolist() == [len(expected)]
-    assert found.boxes[0].tolist() == boxes[expected].tolist() + [[0] * 4] * padding
-    assert found.scores[0].tolist() == scores[expected].tolist() + [0] * padding
-    assert found.labels[0].tolist() == labels[expected].tolist() + [-1] * padding
+    assert actual.counts.tolist() == [len(expected)]
+    assert actual.boxes[0].tolist() == boxes[expected].tolist() + [[0] * 4] * padding
+    assert actual.scores[0].tolist() == scores[expected].tolist() + [0] * padding
+    assert actual.labels[0].tolist() == labels[expected].tolist() + [-1] * padding
 
 
 @pytest.mark.slow
 def test_a_large_set(every_backend, device):
     boxes, scores, groups = crowd(100_000 if device.type == "cuda" else 2200, extent=40)
-    found = ops.batched_nms(boxes.to(device), scores.to(device), groups.to(device), 0.25)
-    assert found.tolist() == _batched_nms_vanilla(boxes, scores, groups, 0.25).tolist()
+    actual = ops.batched_nms(boxes.to(device), scores.to(device), groups.to(device), 0.25)
+    assert actual.tolist() == _batched_nms_vanilla(boxes, scores, groups, 0.25).tolist()
 
 
 @pytest.mark.parametrize("limit", [7, 500])
@@ -104,15 +104,15 @@ def test_proposals_are_the_best_survivors_of_all_levels(limit, every_path, devic
     logits[0, ::7] = logits[1, 80:160] = -torch.inf
     levels = torch.arange(240) // 80
     candidates = Candidates(boxes.to(device), logits.to(device), levels.to(device).expand(2, -1))
-    found = keep_proposals(candidates, 3, 0.25, limit)
-    for image, count in enumerate(found.counts.tolist()):
+    actual = keep_proposals(candidates, 3, 0.25, limit)
+    for image, count in enumerate(actual.counts.tolist()):
         real = logits[image].isfinite().nonzero()[:, 0]
         untied = logits[image, real] - real / 256
         expected = real[_batched_nms_vanilla(boxes[image, real], untied, levels[real], 0.25)][:limit]
-        assert found.boxes[image, :count].tolist() == boxes[image, expected].tolist()
-        assert_agree(found.scores[image, :count], logits[image, expected].sigmoid())
-        assert not found.boxes[image, count:].any()
-        assert not found.scores[image, count:].any()
+        assert actual.boxes[image, :count].tolist() == boxes[image, expected].tolist()
+        assert_agree(actual.scores[image, :count], logits[image, expected].sigmoid())
+        assert not actual.boxes[image, count:].any()
+        assert not actual.scores[image, count:].any()
 
 
 @pytest.mark.parametrize("threshold", [0.3, 0.5, 0.7, 0.9])
@@ -125,10 +125,10 @@ def test_near_the_threshold_it_decides_as_a_float32_division_does(threshold, eve
     above = torchvision.ops.box_iou(large, small).diagonal() > threshold
     assert 0 < above.sum() < pairs
     boxes = torch.cat([large, small]).to(device)
-    found = ops.batched_nms(
+    actual = ops.batched_nms(
         boxes, torch.zeros_like(boxes[:, 0]), torch.arange(pairs, device=device).repeat(2), threshold
     )
-    assert found[pairs:].tolist() == (pairs + (~above).nonzero()[:, 0]).tolist()
+    assert actual[pairs:].tolist() == (pairs + (~above).nonzero()[:, 0]).tolist()
 
 
 @pytest.mark.parametrize("threshold", [-torch.inf, -0.5, 0.0, 0.5, torch.inf])
@@ -253,5 +253,5 @@ def test_large_groups_without_the_kernels(device):
     """Here each group has a call of its own."""
     boxes, scores, groups = crowd(900)
     with tridet.backend("torch"):
-        found = ops.batched_nms(boxes.to(device), scores.to(device), groups.to(device), 0.25)
-    assert found.tolist() == _batched_nms_vanilla(boxes, scores, groups, 0.25).tolist()
+        actual = ops.batched_nms(boxes.to(device), scores.to(device), groups.to(device), 0.25)
+    assert actual.tolist() == _batched_nms_vanilla(boxes, scores, groups, 0.25).tolist()

@@ -190,7 +190,7 @@ def test_lists_modules_and_nothing_to_pool(name, every_backend, device):
     ours, theirs = (
         getattr(home, "RoIAlign" if name == "roi_align" else "RoIPool")(*arguments) for home in (ops, torchvision.ops)
     )
-    assert_agree(ours(level.to(device), [own.to(device) for own in boxes]), theirs(level, boxes))
+    assert_agree(ours(level.to(device), [image_boxes.to(device) for image_boxes in boxes]), theirs(level, boxes))
     assert repr(ours) == repr(theirs)
     result, gradient = with_gradient(ours, level.to(device), torch.zeros(0, 5, device=device))
     assert result.shape == (0, 2, 2, 2)
@@ -205,9 +205,9 @@ def test_a_list_of_boxes_is_copied(name, lengths, every_backend, device):
     expected = with_gradient(getattr(torchvision.ops, name), level, boxes, 2, 0.25)
 
     def pool_then_overwrite(level):
-        own = [part.to(device, copy=True) for part in boxes]
-        pooled = getattr(ops, name)(level, own, 2, 0.25)
-        own[0].zero_()
+        image_boxes = [part.to(device, copy=True) for part in boxes]
+        pooled = getattr(ops, name)(level, image_boxes, 2, 0.25)
+        image_boxes[0].zero_()
         return pooled
 
     for actual, wanted in zip(with_gradient(pool_then_overwrite, level.to(device)), expected):

@@ -11,23 +11,23 @@ from torch import Tensor
 from tridet.reference.boxes.box_math import edge_overlap
 from tridet.reference.detections import nms as reference
 
-FEW_PAIRS = 20_000  # within groups. Up to here, testing them all at once beats a call for each group
+MAX_PAIRS_AT_ONCE = 20_000  # up to this many pairs within groups, one test of all is faster than a call per group
 
 
-def _by_pairs(boxes: Tensor, earlier: Tensor, threshold: float) -> Tensor:
-    """Which boxes survive, where each is in one group with the `earlier` boxes just before it."""
-    later = torch.repeat_interleave(earlier)
-    better = later - (earlier.cumsum(0)[later] - torch.arange(len(later), device=later.device))
-    shared, union = edge_overlap(boxes.index_select(0, better).unbind(1), boxes.index_select(0, later).unbind(1))
-    conflicts = (shared / union > threshold).nonzero()[:, 0]
+def _by_pairs(boxes: Tensor, group_ranks: Tensor, threshold: float) -> Tensor:
+    """Which boxes survive. They are sorted by group and then by score, and each has its rank within its group."""
+    later = torch.repeat_interleave(group_ranks)
+    better = later - (group_ranks.cumsum(0)[later] - torch.arange(len(later), device=later.device))
+    intersection, union = edge_overlap(boxes.index_select(0, better).unbind(1), boxes.index_select(0, later).unbind(1))
+    conflicts = (intersection / union > threshold).nonzero()[:, 0]
     better = better[conflicts]
     later = later[conflicts]
-    alive = torch.ones_like(earlier, dtype=torch.bool)
+    alive = torch.ones_like(group_ranks, dtype=torch.bool)
     while True:  # the greedy result is the only fixed point
-        settled = torch.ones_like(alive).index_fill_(0, later[alive[better]], False)
-        if torch.equal(settled, alive):
+        updated = torch.ones_like(alive).index_fill_(0, later[alive[better]], False)
+        if torch.equal(updated, alive):
             return alive
-        alive = settled
+        alive = updated
 
 
 def _within_groups(boxes: Tensor, groups: Tensor | None, threshold: float) -> Tensor:
@@ -38,12 +38,13 @@ def _within_groups(boxes: Tensor, groups: Tensor | None, threshold: float) -> Te
         return suppress(boxes, scores, threshold)
     groups, by_group = groups.sort(stable=True)
     boxes = boxes.index_select(0, by_group)
-    earlier = torch.arange(len(groups), device=groups.device) - torch.searchsorted(groups, groups)
-    if earlier.sum() <= FEW_PAIRS:
-        return by_group[_by_pairs(boxes, earlier, threshold)].sort().values
+    group_ranks = torch.arange(len(groups), device=groups.device) - torch.searchsorted(groups, groups)
+    if group_ranks.sum() <= MAX_PAIRS_AT_ONCE:
+        return by_group[_by_pairs(boxes, group_ranks, threshold)].sort().values
     sizes = groups.unique_consecutive(return_counts=True)[1].tolist()
     parts = zip(by_group.split(sizes), boxes.split(sizes), scores.split(sizes))
-    return torch.cat([places[suppress(own, zeros, threshold)] for places, own, zeros in parts]).sort().values
+    kept = [indices[suppress(group_boxes, zeros, threshold)] for indices, group_boxes, zeros in parts]
+    return torch.cat(kept).sort().values
 
 
 def _survivors(boxes: Tensor, groups: Tensor | None, threshold: float, limit: int) -> Tensor:

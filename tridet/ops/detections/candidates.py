@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
+from tridet.core.structures import Proposals
 from tridet.cpu.detections import dense_candidates as cpu
 from tridet.ops.checks import check_anchor_head, check_floating, check_levels, check_tensor
 from tridet.ops.layout import dense_layout
 from tridet.ops.op import Op
+from tridet.ops.rois.arguments import as_coordinates
 from tridet.reference.detections import dense_candidates as dense_reference
 from tridet.reference.detections import roi_candidates as roi_reference
 from tridet.reference.detections.dense_candidates import Candidates, Scoring
@@ -21,37 +22,32 @@ MIN_DETECTION_SIZE = 1e-2  # as in torchvision's box head
 
 
 def _empty(boxes: Tensor, image_sizes: Tensor, length: int) -> Candidates:
-    each = (image_sizes.shape[0], length)
-    return Candidates(boxes.new_empty((*each, 4)), boxes.new_empty(each), image_sizes.new_empty(each))
+    shape = (image_sizes.shape[0], length)
+    return Candidates(boxes.new_empty((*shape, 4)), boxes.new_empty(shape), image_sizes.new_empty(shape))
 
 
-def _dense_results(
+def _empty_dense_candidates(
     anchors: Tensor, image_sizes: Tensor, logits: Sequence[Tensor], *_: object, limit: int, **__: object
 ) -> Candidates:
     return _empty(anchors, image_sizes, len(logits) * limit)
 
 
-def _roi_results(proposals: Tensor, image_sizes: Tensor, *_: object, slots: int, **__: object) -> Candidates:
+def _empty_roi_candidates(proposals: Tensor, image_sizes: Tensor, *_: object, slots: int, **__: object) -> Candidates:
     return _empty(proposals, image_sizes, proposals.shape[1] * slots)
 
 
 _dense_candidates = Op(
     "detections.dense_candidates.dense_candidates",
     dense_reference.dense_candidates,
-    _dense_results,
+    _empty_dense_candidates,
     cpu=cpu.dense_candidates,
     reads_values=True,
 )
-_roi_candidates = Op("detections.roi_candidates.roi_candidates", roi_reference.roi_candidates, _roi_results)
+_roi_candidates = Op("detections.roi_candidates.roi_candidates", roi_reference.roi_candidates, _empty_roi_candidates)
 
 
 def _detached(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
-
-
-def _as_boxes(boxes: Tensor, deltas: Tensor) -> Tensor:
-    """In float32, or in float64 if the deltas are."""
-    return (boxes.double() if deltas.dtype == torch.float64 else boxes.float()).contiguous()
 
 
 def dense_candidates(
@@ -66,7 +62,7 @@ def dense_candidates(
     min_size: float = -math.inf,
     weights: Sequence[float] | None = None,
 ) -> Candidates:
-    """Each level's `per_level` best pairs of anchor and class, decoded and clipped. Ties go to the lowest index.
+    """Each level's top `per_level` pairs of anchor and class, decoded and clipped. Ties go to the lowest index.
 
     Args:
         logits: Per level [B, anchors per cell * classes, H, W].
@@ -94,13 +90,13 @@ def dense_candidates(
     logits, logits_last = dense_layout([_detached(level) for level in logits])
     deltas, deltas_last = dense_layout([_detached(level) for level in deltas])
     return _dense_candidates(
-        _as_boxes(anchors, deltas[0]),
+        as_coordinates(anchors, deltas[0]),
         image_sizes.long().contiguous(),
         logits,
         deltas,
         None if centerness_logits is None else [_detached(level).contiguous() for level in centerness_logits],
         scoring=scoring,
-        limit=per_level if is_exporting() else min(per_level, max(pairs)),  # a graph's is fixed
+        limit=per_level if is_exporting() else min(per_level, max(pairs)),  # exported sizes may be unknown
         min_size=float(min_size),
         weights=None if weights is None else tuple([float(weight) for weight in weights]),
         logits_last=logits_last,
@@ -111,10 +107,8 @@ def dense_candidates(
 def roi_candidates(
     logits: Tensor,
     deltas: Tensor,
-    proposals: Tensor,
-    counts: Tensor,
+    proposals: Proposals,
     image_sizes: Tensor,
-    *,
     threshold: float,
     weights: Sequence[float],
     first_label: int = 0,
@@ -124,20 +118,21 @@ def roi_candidates(
     Args:
         logits: [B * R, 1 + classes], background first.
         deltas: [B * R, 4 * (1 + classes)].
-        proposals: [B, R, 4], of which `counts` are not padding.
+        proposals: R for each image, with padding.
         first_label: The first class's label.
     """
-    check_tensor("proposals", proposals, ("B", "R", 4))
-    images, rows, _ = proposals.shape
-    check_tensor("logits", logits, (images * rows, "K"), proposals)
-    check_tensor("deltas", deltas, (images * rows, 4 * logits.shape[1]), proposals)
-    check_tensor("counts", counts, (images,), proposals)
-    check_tensor("image_sizes", image_sizes, (images, 2), proposals)
+    boxes, counts = proposals.boxes, proposals.counts
+    check_tensor("proposals", boxes, ("B", "R", 4))
+    images, rows, _ = boxes.shape
+    check_tensor("logits", logits, (images * rows, "K"), boxes)
+    check_tensor("deltas", deltas, (images * rows, 4 * logits.shape[1]), boxes)
+    check_tensor("counts", counts, (images,), boxes)
+    check_tensor("image_sizes", image_sizes, (images, 2), boxes)
     check_floating("logits", logits)
-    # Scores add up to 1, so few of a proposal's classes can pass.
+    # Scores add up to 1, so at most 1 / threshold of a proposal's classes can pass.
     slots = int(min(logits.shape[1] - 1, 1.001 / threshold if threshold > 0 else math.inf))
     return _roi_candidates(
-        _as_boxes(_detached(proposals), deltas),
+        as_coordinates(boxes, deltas),
         image_sizes.long().contiguous(),
         counts.long().contiguous(),
         _detached(logits).contiguous(),

@@ -16,28 +16,27 @@ from tridet.ops.detections.candidates import Candidates
 from tridet.ops.drop_in import drop_in
 from tridet.ops.op import Op
 from tridet.reference.detections import nms as reference
+from tridet.reference.detections.nms import Kept
 
 
-def _kept(boxes: Tensor, scores: Tensor, groups: Tensor | None, *_: object, limit: int, **__: object) -> reference.Kept:
-    each = (*scores.shape[:-1], limit)
-    indices = boxes.new_empty(each, dtype=torch.int64)
-    return reference.Kept(
-        boxes=boxes.new_empty((*each, 4)),
-        scores=scores.new_empty(each),
-        groups=None if groups is None else indices.new_empty(each),
-        indices=indices,
-        counts=indices.new_empty(each[:-1]),
-    )
+def _empty_kept(boxes: Tensor, scores: Tensor, groups: Tensor | None, *_: object, limit: int, **__: object) -> Kept:
+    shape = (*scores.shape[:-1], limit)
+    indices = boxes.new_empty(shape, dtype=torch.int64)
+    kept_groups = None if groups is None else indices.new_empty(shape)
+    counts = indices.new_empty(shape[:-1])
+    return Kept(boxes.new_empty((*shape, 4)), scores.new_empty(shape), kept_groups, indices, counts)
 
 
-def _proposals(boxes: Tensor, logits: Tensor, *, limit: int, **_: object) -> Proposals:
+def _empty_proposals(boxes: Tensor, logits: Tensor, *, limit: int, **_: object) -> Proposals:
     images = logits.shape[0]
     counts = boxes.new_empty(images, dtype=torch.int64)
     return Proposals(boxes.new_empty((images, limit, 4)), logits.new_empty((images, limit)), counts)
 
 
-_greedy_nms = Op("detections.nms.greedy_nms", reference.greedy_nms, _kept, cpu=cpu.greedy_nms, reads_values=True)
-_level_nms = Op("detections.level_nms.level_nms", reference.level_nms, _proposals, cpu=cpu.level_nms, reads_values=True)
+_greedy_nms = Op("detections.nms.greedy_nms", reference.greedy_nms, _empty_kept, cpu=cpu.greedy_nms, reads_values=True)
+_level_nms = Op(
+    "detections.level_nms.level_nms", reference.level_nms, _empty_proposals, cpu=cpu.level_nms, reads_values=True
+)
 
 
 def _prepared(values: Tensor) -> Tensor:
@@ -60,14 +59,14 @@ def _checked(
     return _prepared(boxes), _prepared(scores), groups
 
 
-def _threshold(iou_threshold: float) -> float:
-    """Made finite. No IoU lies outside this range."""
+def _as_threshold(iou_threshold: float) -> float:
+    """The threshold, made finite by clamping it to a range that holds every IoU."""
     if not -math.inf <= iou_threshold <= math.inf:
         raise ValueError(f"iou_threshold must be a number, got {iou_threshold}")
     return min(max(float(iou_threshold), -1.0), 2.0)
 
 
-def _limit(max_output: int) -> int:
+def _as_limit(max_output: int) -> int:
     if isinstance(max_output, float) or max_output < 1:
         raise ValueError(f"max_output must be a whole number from 1 up, got {max_output!r}")
     return max_output
@@ -75,7 +74,7 @@ def _limit(max_output: int) -> int:
 
 def _nms(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: float) -> Tensor:
     boxes, scores, groups = _checked(boxes, scores, groups, ("N",))
-    threshold = _threshold(iou_threshold)
+    threshold = _as_threshold(iou_threshold)
     if boxes.shape[0] == 0:
         return boxes.new_empty(0, dtype=torch.int64)
     kept = _greedy_nms(boxes, scores, groups, None, threshold=threshold, limit=boxes.shape[0], padded=False)
@@ -131,22 +130,21 @@ def padded_nms(
     if counts is not None:
         check_tensor("counts", counts, boxes.shape[:1], boxes)
         counts = counts.long().contiguous()
-    kept = _greedy_nms(
-        boxes, scores, groups, counts, threshold=_threshold(iou_threshold), limit=_limit(max_output), padded=False
-    )
+    threshold = _as_threshold(iou_threshold)
+    kept = _greedy_nms(boxes, scores, groups, counts, threshold=threshold, limit=_as_limit(max_output), padded=False)
     return kept.indices, kept.counts
 
 
 def keep_detections(candidates: Candidates, iou_threshold: float, max_output: int) -> Detections:
     """NMS within each class, on [B, N] candidates. The survivors are padded to `max_output` or to N."""
     boxes, scores, labels = candidates
-    limit = min(_limit(max_output), max(1, scores.shape[1]))
-    kept = _greedy_nms(boxes, scores, labels, None, threshold=_threshold(iou_threshold), limit=limit, padded=True)
+    limit = min(_as_limit(max_output), max(1, scores.shape[1]))
+    kept = _greedy_nms(boxes, scores, labels, None, threshold=_as_threshold(iou_threshold), limit=limit, padded=True)
     return Detections(kept.boxes, kept.scores, kept.groups, kept.counts)
 
 
 def keep_proposals(candidates: Candidates, levels: int, iou_threshold: float, max_output: int) -> Proposals:
-    """The same within each level, on `dense_candidates` whose scores are logits. The survivors' are probabilities."""
+    """NMS within each level, on `dense_candidates` whose scores are logits. The proposals get probabilities."""
     boxes, logits, _ = candidates
-    limit = min(_limit(max_output), logits.shape[1])
-    return _level_nms(boxes, logits, levels=levels, threshold=_threshold(iou_threshold), limit=limit)
+    limit = min(_as_limit(max_output), logits.shape[1])
+    return _level_nms(boxes, logits, levels=levels, threshold=_as_threshold(iou_threshold), limit=limit)

@@ -13,8 +13,8 @@ from torch.fx import Proxy
 
 from tridet.ops.checks import ShapeError
 from tridet.ops.layout import same_dtype
+from tridet.ops.rois.arguments import Boxes, Size, checked_size
 from tridet.ops.rois.roi_align import infer_strides, multiscale_roi_align
-from tridet.ops.rois.rois import Boxes, Size, checked_size
 
 
 class MultiScaleRoIAlign(torchvision.ops.MultiScaleRoIAlign):
@@ -85,7 +85,7 @@ def pool_named_maps(
     )
 
 
-@torch.fx.wrap  # one node of a graph, which can hold a module's settings but not the module
+@torch.fx.wrap  # a torch.fx graph can hold a module's settings as arguments, but not the module itself
 def _pool_named_maps(
     x: Mapping[str, Tensor],
     boxes: Boxes,

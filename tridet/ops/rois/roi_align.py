@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torchvision.ops
@@ -16,26 +15,16 @@ from tridet.ops.checks import ShapeError, check_levels
 from tridet.ops.drop_in import drop_in
 from tridet.ops.layout import dense_layout
 from tridet.ops.op import Op
-from tridet.ops.rois.rois import (
-    Boxes,
-    Size,
-    check_map,
-    checked_padded,
-    checked_positive,
-    checked_rois,
-    checked_size,
-    nothing_to_pool,
-    pooled_shape,
-    zeros_from,
-)
+from tridet.ops.rois import arguments
+from tridet.ops.rois.arguments import Boxes, Size
 from tridet.reference.rois import roi_align as reference
 from tridet.reference.rois.roi_align import LevelRule, Sampling
 
 
-def _means(
-    maps: Sequence[Tensor], boxes: Tensor, _: Any, *, sampling: Sampling, channels_last: bool, **__: Any
+def _empty_result(
+    maps: Sequence[Tensor], boxes: Tensor, _: object, *, sampling: Sampling, channels_last: bool, **__: object
 ) -> Tensor:
-    shape = pooled_shape(maps[0], boxes, sampling[:2])
+    shape = arguments.pooled_shape(maps[0], boxes, (sampling.height, sampling.width))
     layout = torch.channels_last if channels_last else torch.contiguous_format
     return torch.empty(shape, dtype=maps[0].dtype, device=boxes.device, memory_format=layout)
 
@@ -43,7 +32,7 @@ def _means(
 _roi_align = Op(
     "rois.roi_align.roi_align",
     reference.roi_align,
-    _means,
+    _empty_result,
     differentiable=("maps",),
     saved=("boxes", "counts"),
     cpu=cpu.roi_align,
@@ -53,7 +42,7 @@ _roi_align = Op(
 def _checked_sampling(output_size: Size, sampling_ratio: int, aligned: bool) -> Sampling:
     if not hasattr(sampling_ratio, "__index__"):
         raise TypeError(f"sampling_ratio must be an int, got {sampling_ratio!r}")
-    height, width = checked_size(output_size)
+    height, width = arguments.checked_size(output_size)
     return Sampling(height, width, max(operator.index(sampling_ratio), 0), bool(aligned))
 
 
@@ -81,12 +70,12 @@ def roi_align(
     Returns:
         [K, C, height, width], contiguous, in the dtype of `input`.
     """
-    check_map("input", input)
-    rois = checked_rois(boxes, input)
+    arguments.check_map("input", input)
+    rois = arguments.checked_rois(boxes, input)
     sampling = _checked_sampling(output_size, sampling_ratio, aligned)
-    scales = (checked_positive("spatial_scale", spatial_scale),)
-    if nothing_to_pool(input, rois):
-        return zeros_from([input], rois, sampling[:2])
+    scales = (arguments.checked_positive("spatial_scale", spatial_scale),)
+    if arguments.nothing_to_pool(input, rois):
+        return arguments.zeros_from([input], rois, (sampling.height, sampling.width))
     maps, _ = dense_layout([input])
     return _roi_align(maps, rois, None, sampling=sampling, scales=scales, rule=None, channels_last=False)
 
@@ -121,22 +110,22 @@ def multiscale_roi_align(
     check_levels("features", features)
     if len(strides) != len(features):
         raise ShapeError(f"got {len(strides)} strides for {len(features)} feature maps")
-    strides = [checked_positive("a stride", stride) for stride in strides]
+    strides = [arguments.checked_positive("a stride", stride) for stride in strides]
     if any(finer > coarser for finer, coarser in zip(strides, strides[1:])):
         raise ValueError(f"feature maps must run from finest to coarsest, got strides {strides}")
     if isinstance(boxes, Tensor):
-        boxes, counts = checked_padded(boxes, counts, features[0])
+        boxes, counts = arguments.checked_padded(boxes, counts, features[0])
     elif counts is not None:
         raise ValueError("counts goes with padded [B, R, 4] boxes, not with a list")
     else:
-        boxes = checked_rois(boxes, features[0])
+        boxes = arguments.checked_rois(boxes, features[0])
     sampling = _checked_sampling(output_size, sampling_ratio, aligned)
     finest = int(math.log2(strides[0]))
     coarsest = min(int(math.log2(strides[-1])), finest + len(strides) - 1)
-    canonical_scale = checked_positive("canonical_scale", canonical_scale)
+    canonical_scale = arguments.checked_positive("canonical_scale", canonical_scale)
     rule = LevelRule(canonical_scale, float(canonical_level), float(finest), float(coarsest))
-    if nothing_to_pool(features[0], boxes):
-        return zeros_from(features, boxes, sampling[:2])
+    if arguments.nothing_to_pool(features[0], boxes):
+        return arguments.zeros_from(features, boxes, (sampling.height, sampling.width))
     maps, _ = dense_layout(features)
     return _roi_align(
         maps,
@@ -157,7 +146,7 @@ def infer_strides(features: Sequence[Tensor], image_shapes: Sequence[Sequence[in
     width = max([shape[1] for shape in image_shapes])
     strides = []
     for level in features:
-        check_map("a feature map", level)
+        arguments.check_map("a feature map", level)
         pixels, cells = (height, level.shape[2]) if height >= width else (width, level.shape[3])
         if pixels <= 0 or cells == 0:
             raise ValueError(f"cannot infer a stride from {cells} cells for {pixels} pixels")

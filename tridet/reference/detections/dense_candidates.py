@@ -1,4 +1,4 @@
-"""The best (anchor, class) pairs of each level, decoded and clipped."""
+"""The top-k (anchor, class) pairs of each level, decoded and clipped."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ class Scoring(NamedTuple):
     """A score is the class's probability, times any center-ness. For "objectness" it is the logit itself."""
 
     threshold: float
-    # The class's probability or the score must exceed the threshold. The probability of an object must reach it.
+    # What the threshold applies to. A class's probability or a score must exceed it, and objectness must reach it.
     threshold_on: Literal["class", "score", "objectness"]
     square_root: bool = False  # of the product with center-ness
 
 
 def score(logits: Tensor, centerness_logits: Tensor | None, scoring: Scoring) -> Tensor:
-    """-inf for what fails the threshold, or is NaN."""
+    """The scores of these logits, with -inf for those that fail the threshold or are NaN."""
     logits = widen(logits)
     probability = logits.sigmoid()
     if scoring.threshold_on == "objectness":
@@ -45,15 +45,17 @@ def score(logits: Tensor, centerness_logits: Tensor | None, scoring: Scoring) ->
     return torch.where(passes & (scores >= 0), scores, -torch.inf)
 
 
-def best_pairs(logits: Tensor, centerness_logits: Tensor | None, scoring: Scoring, limit: int) -> tuple[Tensor, Tensor]:
-    """The `limit` best scores of [B, anchors per cell, classes, cells] logits, then -inf, and their pairs' indices.
+def top_k_pairs(
+    logits: Tensor, centerness_logits: Tensor | None, scoring: Scoring, limit: int
+) -> tuple[Tensor, Tensor]:
+    """The top `limit` scores of [B, anchors per cell, classes, cells] logits, padded with -inf, and their pairs.
 
     Pairs are numbered by cell, then anchor, then class.
     """
     scores = score(logits, centerness_logits, scoring).permute(0, 3, 1, 2).flatten(1)
     if torch.onnx.is_in_onnx_export():  # its top-k gives ties to the lowest index, as PyTorch's does not
-        best, pairs = F.pad(scores, (0, limit), value=-torch.inf).topk(limit)
-        return best, pairs.where(best > -torch.inf, 0)
+        top_scores, pairs = F.pad(scores, (0, limit), value=-torch.inf).topk(limit)
+        return top_scores, pairs.where(top_scores > -torch.inf, 0)
     scores, pairs = scores.sort(dim=1, descending=True, stable=True)
     return F.pad(scores, (0, limit), value=-torch.inf)[:, :limit], F.pad(pairs, (0, limit))[:, :limit]
 
@@ -69,7 +71,7 @@ def dense_candidates(
     limit: int,
     min_size: float,
     weights: Sequence[float] | None,
-    best_pairs: Callable[..., tuple[Tensor, Tensor]] = best_pairs,
+    top_k_pairs: Callable[..., tuple[Tensor, Tensor]] = top_k_pairs,
     **layouts: bool,
 ) -> Candidates:
     """`limit` slots for each level."""
@@ -77,22 +79,22 @@ def dense_candidates(
     classes = logits[0].shape[1] // per_cell
     image = torch.arange(len(image_sizes), device=anchors.device)[:, None]
     anchors_by_level = anchors.split([level.shape[2] * level.shape[3] * per_cell for level in logits])
-    found = []
-    for level, own_anchors in enumerate(anchors_by_level):
-        own_logits = logits[level].flatten(2).unflatten(1, (per_cell, classes))
-        own_deltas = deltas[level].flatten(2).unflatten(1, (per_cell, 4))
+    per_level = []
+    for level, level_anchors in enumerate(anchors_by_level):
+        level_logits = logits[level].flatten(2).unflatten(1, (per_cell, classes))
+        level_deltas = deltas[level].flatten(2).unflatten(1, (per_cell, 4))
         centerness = None if centerness_logits is None else centerness_logits[level].flatten(2)[:, None]
-        scores, pairs = best_pairs(own_logits, centerness, scoring, limit)
+        scores, pairs = top_k_pairs(level_logits, centerness, scoring, limit)
         anchor = pairs // classes
-        delta = own_deltas[image, anchor % per_cell, :, anchor // per_cell]
-        found.append((scores, pairs % classes, own_anchors[anchor], delta))
-    scores, labels, chosen, delta = [torch.cat(field, 1) for field in zip(*found)]
+        delta = level_deltas[image, anchor % per_cell, :, anchor // per_cell]
+        per_level.append((scores, pairs % classes, level_anchors[anchor], delta))
+    scores, labels, top_anchors, delta = [torch.cat(field, 1) for field in zip(*per_level)]
 
     if weights is None:
-        centre = 0.5 * (chosen[..., :2] + chosen[..., 2:])
-        distances = delta * (chosen[..., 2:3] - chosen[..., :1])
+        centre = 0.5 * (top_anchors[..., :2] + top_anchors[..., 2:])
+        distances = delta * (top_anchors[..., 2:3] - top_anchors[..., :1])
         boxes = torch.cat([centre - distances[..., :2], centre + distances[..., 2:]], -1)
     else:
-        boxes = decode(delta, chosen, weights)
-    boxes, large = clip(boxes, image_sizes[:, None], min_size)
-    return Candidates(boxes, torch.where(large, scores.to(boxes.dtype), -torch.inf), labels)
+        boxes = decode(delta, top_anchors, weights)
+    boxes, large_enough = clip(boxes, image_sizes[:, None], min_size)
+    return Candidates(boxes, torch.where(large_enough, scores.to(boxes.dtype), -torch.inf), labels)

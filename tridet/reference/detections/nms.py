@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -34,8 +35,8 @@ def survivors(boxes: Tensor, groups: Tensor | None, threshold: float, limit: int
     while len(remaining) > 0 and len(kept) < limit:
         best = remaining[:1]
         remaining = remaining[1:]
-        shared, union = edge_overlap(boxes[best].unbind(-1), boxes[remaining].unbind(-1))
-        suppressed = shared / union > threshold
+        intersection, union = edge_overlap(boxes[best].unbind(-1), boxes[remaining].unbind(-1))
+        suppressed = intersection / union > threshold
         if groups is not None:
             suppressed &= groups[remaining] == groups[best]
         remaining = remaining[~suppressed]
@@ -59,25 +60,24 @@ def greedy_nms(
     Args:
         padded: No score is NaN or -0, and -inf marks padding.
     """
-    each = (*scores.shape[:-1], limit)
-    indices = torch.full(each, -1, device=scores.device)
-    kept_boxes = boxes.new_zeros((*each, 4))
-    kept_scores = scores.new_zeros(each)
+    shape = (*scores.shape[:-1], limit)
+    indices = torch.full(shape, -1, device=scores.device)
+    kept_boxes = boxes.new_zeros((*shape, 4))
+    kept_scores = scores.new_zeros(shape)
     kept_groups = torch.full_like(indices, -1)
-    for image in [(index,) for index in range(len(scores))] if scores.dim() == 2 else [()]:
-        own = scores[image] if counts is None else scores[image][: max(0, int(counts[image]))]
-        is_number = own > -torch.inf if padded else ~own.isnan()
-        order = is_number.nonzero()[:, 0]
-        order = order[own[order].argsort(descending=True, stable=True)]
+    for image in itertools.product(*map(range, scores.shape[:-1])):  # the empty index, if there is no batch
+        image_scores = scores[image] if counts is None else scores[image][: max(0, int(counts[image]))]
+        is_ranked = image_scores > -torch.inf if padded else ~image_scores.isnan()
+        order = is_ranked.nonzero()[:, 0]
+        order = order[image_scores[order].argsort(descending=True, stable=True)]
         if not padded:
-            order = torch.cat([order, own.isnan().nonzero()[:, 0]])
-        chosen = order[
-            survivors(boxes[image][order], None if groups is None else groups[image][order], threshold, limit)
-        ]
+            order = torch.cat([order, image_scores.isnan().nonzero()[:, 0]])
+        sorted_groups = None if groups is None else groups[image][order]
+        chosen = order[survivors(boxes[image][order], sorted_groups, threshold, limit)]
         slots = torch.arange(chosen.shape[0], device=chosen.device)
         indices[image][slots] = chosen
         kept_boxes[image][slots] = boxes[image][chosen]
-        kept_scores[image][slots] = own[chosen]
+        kept_scores[image][slots] = image_scores[chosen]
         if groups is not None:
             kept_groups[image][slots] = groups[image][chosen]
     return Kept(kept_boxes, kept_scores, None if groups is None else kept_groups, indices, (indices >= 0).sum(-1))

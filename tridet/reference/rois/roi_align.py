@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from tridet.reference.rois.rois import Bags, as_result, as_rois, bin_indices, cell_table, divide, grid_points, usable
+from tridet.reference.rois.bags import Bags, as_result, as_rois, bin_indices, cell_table, divide, grid_points, usable
 from tridet.runtime.torch_internals import is_exporting
 
 
@@ -35,10 +35,10 @@ class _Axis(NamedTuple):
     """For each bin, its samples along one axis, in cells."""
 
     origin: Tensor
-    pitch: Tensor  # the bin's side
+    bin_size: Tensor
     grid: Tensor  # the number of samples
-    first: Tensor  # of them, `visits` from `first` on can be on the map
-    visits: Tensor
+    first: Tensor  # the first sample that can be on the map
+    visits: Tensor  # how many samples can be
     size: Tensor  # the map's side
 
 
@@ -57,9 +57,9 @@ def roi_align(
     if is_exporting():  # runtimes have an op for one level, and none for bags
         level = choose_levels(rois, rule).where(usable(rois, maps[0].shape[0]), -1)
         pooled = maps[0].new_zeros(rois.shape[0], maps[0].shape[1], sampling.height, sampling.width)
-        for index, (own, scale) in enumerate(zip(maps, scales)):
+        for index, (feature_map, scale) in enumerate(zip(maps, scales)):
             rows = (level == index).nonzero()[:, 0]
-            pooled[rows] = torch.ops.torchvision.roi_align(own, rois[rows], scale, *sampling)
+            pooled[rows] = torch.ops.torchvision.roi_align(feature_map, rois[rows], scale, *sampling)
         return pooled
     bags = bilinear_bags(maps, rois, sampling, scales, rule)
     means = weighted_sums(cell_table(maps), bags)
@@ -92,13 +92,13 @@ def bilinear_bags(
 
     # From here on, a value for each bin.
     level = level[roi]
-    shapes = torch.tensor([[own.shape[0], own.shape[2], own.shape[3]] for own in maps], device=rois.device)
+    shapes = torch.tensor([[feature_map.shape[0], *feature_map.shape[2:]] for feature_map in maps], device=rois.device)
     _, height, width = shapes[level].unbind(1)
     cells = shapes.prod(1)
     first_cell = 1 + (cells.cumsum(0) - cells)[level] + rois[roi, 0].nan_to_num(0).long() * height * width
     x1, y1, x2, y2 = (rois[roi, 1:] * rois.new_tensor(scales)[level, None] - 0.5 * sampling.aligned).unbind(1)
-    y = _lay_samples(y1, y2, bin_row, sampling.height, height, sampling)
-    x = _lay_samples(x1, x2, bin_column, sampling.width, width, sampling)
+    y = _axis_samples(y1, y2, bin_row, sampling.height, height, sampling)
+    x = _axis_samples(x1, x2, bin_column, sampling.width, width, sampling)
 
     # From here on, a value for each sample.
     points = grid_points(y.visits, x.visits, roi.shape[0] * sampling.ratio**2 if sampling.ratio else None)
@@ -111,26 +111,26 @@ def bilinear_bags(
     return Bags(cells.where(weights > 0, 0).flatten(), 4 * points.starts, weights.flatten())
 
 
-def _lay_samples(low: Tensor, high: Tensor, index: Tensor, bins: int, size: Tensor, sampling: Sampling) -> _Axis:
+def _axis_samples(low: Tensor, high: Tensor, index: Tensor, bins: int, size: Tensor, sampling: Sampling) -> _Axis:
     """The samples of bin `index`, out of `bins` between `low` and `high`."""
-    pitch = divide(high - low if sampling.aligned else (high - low).clamp(min=1), bins)
-    origin = low + index * pitch
+    bin_size = divide(high - low if sampling.aligned else (high - low).clamp(min=1), bins)
+    origin = low + index * bin_size
     if sampling.ratio > 0:
-        grid = torch.full_like(pitch, sampling.ratio)
-        return _Axis(origin, pitch, grid, torch.zeros_like(grid), grid.long(), size)
+        grid = torch.full_like(bin_size, sampling.ratio)
+        return _Axis(origin, bin_size, grid, torch.zeros_like(grid), grid.long(), size)
     # A huge bin has billions of samples, at most two to a cell. Those far from the map count as zeros.
-    grid = pitch.ceil().clamp(min=0)
-    first = ((-1 - origin) * (grid / pitch) - 1).floor().clamp(min=0)
-    last = ((size - origin) * (grid / pitch) + 1).ceil().minimum(grid)
+    grid = bin_size.ceil().clamp(min=0)
+    first = ((-1 - origin) * (grid / bin_size) - 1).floor().clamp(min=0)
+    last = ((size - origin) * (grid / bin_size) + 1).ceil().minimum(grid)
     visits = (last - first).nan_to_num(0).clamp(min=0).minimum(2 * size + 8)
-    return _Axis(origin, pitch, grid, first, visits.long(), size)
+    return _Axis(origin, bin_size, grid, first, visits.long(), size)
 
 
-def _neighbours(axis: _Axis, owner: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
-    """[N, 2] each: the cells on either side of each sample, and their shares of its bin along this axis."""
-    grid = axis.grid[owner]
-    size = axis.size[owner]
-    position = axis.origin[owner] + (axis.first[owner] + sample + 0.5) * axis.pitch[owner] / grid
+def _neighbours(axis: _Axis, point_bins: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
+    """[N, 2] each: the cells on either side of each sample, and their weights in its bin along this axis."""
+    grid = axis.grid[point_bins]
+    size = axis.size[point_bins]
+    position = axis.origin[point_bins] + (axis.first[point_bins] + sample + 0.5) * axis.bin_size[point_bins] / grid
     inside = (position >= -1) & (position <= size)  # up to a cell outside, a sample takes the border's value
     position = position.where(inside, 0).clamp(min=0).minimum(size - 1)
     below = position.long()

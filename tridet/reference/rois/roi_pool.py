@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tridet.reference.rois.rois import Bags, as_result, as_rois, bin_indices, cell_table, divide, grid_points, usable
+from tridet.reference.rois.bags import Bags, as_result, as_rois, bin_indices, cell_table, divide, grid_points, usable
 from tridet.runtime.torch_internals import is_exporting
 
-REACH = 2**29  # corners are clamped to this many cells, so that sizes fit in int32
+MAX_COORDINATE = 2**29  # corners are clamped to this many cells, so that sizes fit in int32
 LOWEST = torch.finfo(torch.float32).min  # the maximum of a bin that holds only NaN and -inf, as in torchvision
 MAX_MODE = 2  # of `torch.embedding_bag`
 
@@ -44,18 +44,19 @@ def window_bags(level: Tensor, rois: Tensor, size: Sequence[int], scale: float) 
     roi, bin_row, bin_column = bin_indices(rois, *size)
     rois = in_cells(rois, images, scale)[roi]
     x1, y1, x2, y2 = _nearest(rois[:, 1:]).unbind(1)
-    top, down = _window(y1, y2, bin_row, size[0], height, rois.dtype)
-    left, across = _window(x1, x2, bin_column, size[1], width, rois.dtype)
-    filled = (down > 0) & (across > 0)
+    top, bin_height = _window(y1, y2, bin_row, size[0], height, rois.dtype)
+    left, bin_width = _window(x1, x2, bin_column, size[1], width, rois.dtype)
+    filled = (bin_height > 0) & (bin_width > 0)
     corner = 1 + (rois[:, 0].long() * height + top) * width + left
-    points = grid_points(down.where(filled, 1), across.where(filled, 1))
+    points = grid_points(bin_height.where(filled, 1), bin_width.where(filled, 1))
     return Bags(corner.where(filled, 0)[points.bin] + points.row * width + points.column, points.starts)
 
 
 def in_cells(rois: Tensor, images: int, scale: float) -> Tensor:
-    """The RoIs in units of cells, within `REACH`. One that is not usable lies outside the first image."""
-    good = usable(rois, images)[:, None]
-    return torch.cat([rois[:, :1].where(good, 0), (rois[:, 1:] * scale).clamp(-REACH, REACH).where(good, -2)], 1)
+    """The RoIs in units of cells, within `MAX_COORDINATE`. One that is not usable lies outside the first image."""
+    is_usable = usable(rois, images)[:, None]
+    corners = (rois[:, 1:] * scale).clamp(-MAX_COORDINATE, MAX_COORDINATE)
+    return torch.cat([rois[:, :1].where(is_usable, 0), corners.where(is_usable, -2)], 1)
 
 
 def _nearest(values: Tensor) -> Tensor:
@@ -67,7 +68,7 @@ def _window(
     low: Tensor, high: Tensor, index: Tensor, bins: int, size: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """The first cell on the map of bin `index`, out of `bins` from cell `low` to cell `high`, and how many it has."""
-    pitch = divide((high - low + 1).clamp(min=1).to(dtype), bins)
-    first = (low + (index * pitch).floor().long()).clamp(0, size)
-    end = (low + ((index + 1) * pitch).ceil().long()).clamp(0, size)
+    bin_size = divide((high - low + 1).clamp(min=1).to(dtype), bins)
+    first = (low + (index * bin_size).floor().long()).clamp(0, size)
+    end = (low + ((index + 1) * bin_size).ceil().long()).clamp(0, size)
     return first, end - first

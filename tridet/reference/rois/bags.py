@@ -62,10 +62,10 @@ def grid_points(rows: Tensor, columns: Tensor, total: int | None = None) -> Poin
     """The points of a grid of `rows[b]` by `columns[b]` in each bin b. With their `total`, no value is read."""
     counts = rows * columns
     starts = counts.cumsum(0) - counts
-    owner = torch.repeat_interleave(counts, output_size=total)
-    index = torch.arange(owner.shape[0], device=owner.device) - starts[owner]
-    columns = columns[owner].clamp(min=1)  # none is 0, but Inductor also divides the unused lanes of a CPU's vector
-    return Points(owner, index // columns, index % columns, starts)
+    point_bins = torch.repeat_interleave(counts, output_size=total)
+    index = torch.arange(point_bins.shape[0], device=point_bins.device) - starts[point_bins]
+    columns = columns[point_bins].clamp(min=1)  # none is 0, but Inductor also divides a CPU vector's unused lanes
+    return Points(point_bins, index // columns, index % columns, starts)
 
 
 def cell_table(maps: Sequence[Tensor]) -> Tensor:

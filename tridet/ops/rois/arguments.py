@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -22,9 +22,10 @@ def check_map(name: str, level: Tensor) -> None:
         check_floating(name, level)
 
 
-def checked_size(output_size: Any) -> tuple[int, int]:
+def checked_size(output_size: Size) -> tuple[int, int]:
+    is_sequence = not isinstance(output_size, int) and hasattr(output_size, "__len__")
+    sides = cast("Sequence[int]", output_size if is_sequence else [output_size])
     try:
-        sides = output_size if not isinstance(output_size, int) and hasattr(output_size, "__len__") else [output_size]
         height = operator.index(sides[0])
         width = operator.index(sides[-1])
     except (TypeError, IndexError):
@@ -40,9 +41,9 @@ def checked_positive(name: str, value: float) -> float:
     return float(value)
 
 
-def _coordinates(boxes: Tensor, level: Tensor) -> Tensor:
-    """Dense, without a gradient, and in float32, or float64 for a float64 map."""
-    dtype = torch.float64 if level.dtype == torch.float64 else torch.float32
+def as_coordinates(boxes: Tensor, like: Tensor) -> Tensor:
+    """The boxes, contiguous and without a gradient, in float32 unless `like` is float64."""
+    dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
     if boxes.requires_grad:
         boxes = boxes.detach()
     if boxes.dtype != dtype:
@@ -52,26 +53,28 @@ def _coordinates(boxes: Tensor, level: Tensor) -> Tensor:
 
 
 def checked_rois(boxes: Boxes, level: Tensor) -> Tensor:
-    """[K, 5] RoIs from the same, or from a list of each image's [N, 4] boxes, which may give [B, N, 4] instead."""
+    """[K, 5] RoIs or a list of each image's [N, 4] boxes, as [K, 5] RoIs; or as [B, N, 4] if every image has N."""
     if isinstance(boxes, Tensor):
         if not (boxes.dim() == 2 and boxes.shape[1] == 5 and boxes.device == level.device):
             check_tensor("boxes", boxes, ("K", 5), level)
-        return _coordinates(boxes, level)
+        return as_coordinates(boxes, level)
     if not isinstance(boxes, (list, tuple)):
         raise TypeError(f"boxes must be a tensor or a list of [N, 4] tensors, got {type(boxes).__name__}")
     if len(boxes) > level.shape[0]:
         raise ShapeError(f"boxes has {len(boxes)} entries, one per image, but the batch has {level.shape[0]} images")
-    for image, own in enumerate(boxes):
-        if not (isinstance(own, Tensor) and own.dim() == 2 and own.shape[1] == 4 and own.device == level.device):
-            check_tensor(f"boxes[{image}]", own, ("N", 4), level)
+    for image, image_boxes in enumerate(boxes):
+        has_shape = isinstance(image_boxes, Tensor) and image_boxes.dim() == 2 and image_boxes.shape[1] == 4
+        if not (has_shape and image_boxes.device == level.device):
+            check_tensor(f"boxes[{image}]", image_boxes, ("N", 4), level)
     # One launch instead of four. A compiled graph would come to depend on the lengths' being equal.
-    if not torch.compiler.is_compiling() and len(boxes) == level.shape[0] and len({own.shape for own in boxes}) == 1:
-        return _coordinates(torch.stack(boxes), level)
+    if not torch.compiler.is_compiling() and len(boxes) == level.shape[0] and len({part.shape for part in boxes}) == 1:
+        return as_coordinates(torch.stack(boxes), level)
     if len(boxes) <= 1:
-        return torch.constant_pad_nd(_coordinates(boxes[0] if boxes else level.new_empty(0, 4), level), (1, 0))
-    joined = _coordinates(torch.cat(boxes), level)
+        return torch.constant_pad_nd(as_coordinates(boxes[0] if boxes else level.new_empty(0, 4), level), (1, 0))
+    joined = as_coordinates(torch.cat(boxes), level)
     images = torch.arange(len(boxes), dtype=joined.dtype, device=joined.device).unbind()
-    return torch.cat([torch.cat([image.expand(own.shape[0], 1) for image, own in zip(images, boxes)]), joined], 1)
+    indices = torch.cat([image.expand(image_boxes.shape[0], 1) for image, image_boxes in zip(images, boxes)])
+    return torch.cat([indices, joined], 1)
 
 
 def checked_padded(boxes: Tensor, counts: Tensor | None, level: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -81,7 +84,7 @@ def checked_padded(boxes: Tensor, counts: Tensor | None, level: Tensor) -> tuple
         if counts.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"counts must be int32 or int64, got {counts.dtype}")
         counts = counts.contiguous()
-    return _coordinates(boxes, level), counts
+    return as_coordinates(boxes, level), counts
 
 
 def pooled_shape(level: Tensor, boxes: Tensor, size: Sequence[int]) -> tuple[int, int, int, int]:
