@@ -64,9 +64,14 @@ def test_each_outcome_has_its_colour(scene, tmp_path, monkeypatch, longest_side)
         return [colour if max(colour) > 50 else None for colour in colours]
 
     (labels, _), (detections, key) = halves[:2]
-    assert edges(labels) == [worst.FOUND, worst.MISSED, worst.IGNORED, None]
-    assert edges(detections) == [worst.HIT, None, worst.IGNORED, worst.FALSE_ALARM]
-    assert [words for words, _ in key] == ["Detections from 0.5", "hits: 1", "false alarms: 1", "ignored: 1"]
+    assert edges(labels) == [worst.DETECTED, worst.FALSE_NEGATIVE, worst.IGNORED, None]
+    assert edges(detections) == [worst.TRUE_POSITIVE, None, worst.IGNORED, worst.FALSE_POSITIVE]
+    assert [words for words, _ in key] == [
+        "Detections from 0.5",
+        "true positives: 1",
+        "false positives: 1",
+        "ignored: 1",
+    ]
 
 
 def test_pictures_need_the_scored_results_and_replace_no_photo(scene, tmp_path):

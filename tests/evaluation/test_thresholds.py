@@ -71,7 +71,7 @@ def pycocotools_outcomes(split, results, limit):
 def test_each_detection_has_the_outcome_that_pycocotools_gives_it(scene, limit, monkeypatch):
     monkeypatch.setattr(matching, "_PAIRS_AT_ONCE", 40)
     matches = evaluate(*scene, limit).matches
-    ours = matches.is_hit, matches.is_false_alarm, matches.is_object & np.isinf(matches.found_at)
+    ours = matches.is_true_positive, matches.is_false_positive, matches.is_object & np.isinf(matches.matched_scores)
     assert tuple(np.flatnonzero(mask).tolist() for mask in ours) == pycocotools_outcomes(*scene, limit)
 
 

@@ -10,6 +10,7 @@ from bench.harness.cost import measure
 from tests.support import stock, toy
 from tests.support.compare import assert_same_detections, assert_same_training, losses_and_gradients
 from tridet import Batch, models
+from tridet.models.backbones.backbone import BuildOptions
 from tridet.models.backbones.catalog import BACKBONES
 from tridet.training import TrainStep, make_optimizer
 
@@ -139,8 +140,9 @@ def test_a_pretrained_backbone_is_loaded_and_frozen(tmp_path):
 @pytest.mark.parametrize("name", BACKBONES)
 def test_a_backbone_gives_the_maps_that_it_declares(name):
     config = models.ModelConfig(name=name, num_classes=1, backbone=name)
+    options = BuildOptions(frozen_norm=False, norm_eps=1e-5, frozen_stages=0)
     with torch.device("meta"):
-        maps = config.body.build(config, range(len(config.body.strides)))(torch.empty(2, 3, 64, 128))
+        maps = config.body.build(options, range(len(config.body.strides)))(torch.empty(2, 3, 64, 128))
     shapes = [level.shape[1:] for level in (maps.values() if config.body.has_pyramid else [maps])]
     declared = zip(config.body.channels, config.body.strides, strict=True)
     assert shapes == [(channels, 64 // stride, 128 // stride) for channels, stride in declared]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -44,23 +45,24 @@ CLASS_LOSSES = {
 
 
 class _Checked:
-    """Holds a dataclass's fields to their annotations' types and choices, and to their metadata's ranges."""
+    """Checks a dataclass's fields against the types and choices of their annotations, and their metadata's ranges."""
 
     def __post_init__(self: Any) -> None:
         hints = get_type_hints(type(self))
-        for own in dataclasses.fields(self):
-            value = getattr(self, own.name)
-            hint = hints[own.name]
+        for declared in dataclasses.fields(self):
+            name = declared.name
+            value = getattr(self, name)
+            hint = hints[name]
             if get_origin(hint) is Literal and value not in get_args(hint):
-                raise ValueError(f"{own.name} must be one of {get_args(hint)}, got {value!r}")
+                raise ValueError(f"{name} must be one of {get_args(hint)}, got {value!r}")
             if hint in _TYPES:
                 kind, words = _TYPES[hint]
                 if not isinstance(value, kind):
-                    raise TypeError(f"{own.name} must be {words}, got {value!r}")
-            for name, limit in own.metadata.items():
-                compare, words = _LIMITS[name]
+                    raise TypeError(f"{name} must be {words}, got {value!r}")
+            for relation, limit in declared.metadata.items():
+                compare, words = _LIMITS[relation]
                 if not (compare(value, limit) and math.isfinite(value)):
-                    raise ValueError(f"{own.name} must be finite and {words} {limit}, got {value}")
+                    raise ValueError(f"{name} must be finite and {words} {limit}, got {value}")
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,12 @@ class DynamicK(_Checked):
 
 
 Assigner = ATSS | TaskAligned | DynamicK
+
+
+@functools.lru_cache(64)
+def make_assigner(rule: str, **fields: Any) -> Assigner:
+    """The assigner that has these fields. Ops and checkpoints hold it as plain values."""
+    return {kind.rule: kind for kind in get_args(Assigner)}[rule](**fields)
 
 
 @dataclass(frozen=True)

@@ -6,20 +6,12 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from tridet.core.levels import Level, check_pyramid
 from tridet.runtime.settings import FRACTION, POSITIVE
 
 PRESETS = ("paper", "improved", "torchvision")
-CHOICES = {
-    "locations": ("cell", "anchor"),
-    "box_loss": ("log_iou", "iou", "giou"),
-    "distance_activation": ("exp", "relu"),
-    "centerness_tower": ("class", "box"),
-    "p6_from": ("P5", "C5"),
-    "threshold_on": ("class", "score"),
-}
 
 
 @dataclass(frozen=True)
@@ -51,7 +43,7 @@ class FCOSConfig:
     max_detections: int = field(default=100, metadata=POSITIVE)
 
     def __post_init__(self) -> None:
-        for name, choices in CHOICES.items():
+        for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {choices}, got {getattr(self, name)!r}")
         if not (0 <= self.focal_alpha <= 1 or self.focal_alpha == -1):
@@ -140,3 +132,6 @@ class FCOSConfig:
             )
             levels.append(level)
         return tuple(levels)
+
+
+_CHOICES = {name: get_args(hint) for name, hint in get_type_hints(FCOSConfig).items() if get_origin(hint) is Literal}

@@ -98,29 +98,29 @@ def analyze(
         raise ValueError(f"min_size and max_size must be at least 1, got {min_size} and {max_size}")
     splits = [data] if isinstance(data, Split) else list(_each_image_once(data))
     counts = np.concatenate([split.object_counts() for split in splits])
-    tally = _Tally(assigner, np.zeros(len(assigner.strides), np.int64))
+    totals = _Totals(assigner, np.zeros(len(assigner.strides), np.int64))
     done = 0
     total = int((counts > 0).sum())
     for split in splits:
-        own = split.object_counts()
-        order = np.argsort(own, kind="stable")[(own == 0).sum() :]  # alike counts need little padding
-        labelled = split.subset(order)
+        per_image = split.object_counts()
+        order = np.argsort(per_image, kind="stable")  # images with similar counts need little padding
+        labelled = split.subset(order[per_image[order] > 0])
         box_counts = labelled.box_counts()
         sizes = resized(labelled.sizes, min_size, max_size)
         for plan in evaluation_plans(sizes, padded(sizes), _IMAGES_AT_ONCE):
             rows = int(box_counts[plan.indices].max())
             targets = Targets(*map(torch.from_numpy, padded_targets(labelled, plan, rows)))
             assigned = assigner(targets.to(device), torch.tensor(plan.sizes, device=device), plan.shape)
-            tally.add(labelled, plan, targets, assigned)
+            totals.add(labelled, plan, targets, assigned)
             done += len(plan.indices)
             if progress is not None:
                 progress(done, total)
 
     boxes = int(counts.sum())
-    positives = int(tally.per_level.sum())
+    positives = int(totals.per_level.sum())
     has_claims = positives > 0 and isinstance(assigner, FCOSAssigner)
     areas = np.concatenate([split.areas[split.is_object()] for split in splits])
-    sides = np.percentile(tally.sides, list(_PERCENTILES.values())).round(1).tolist() if tally.sides else []
+    sides = np.percentile(totals.sides, list(_PERCENTILES.values())).round(1).tolist() if totals.sides else []
     return Analysis(
         images=len(counts),
         boxes=boxes,
@@ -129,22 +129,22 @@ def analyze(
         dropped=sum(int(split.dropped.sum()) for split in splits),
         clipped=sum(int(split.clipped.sum()) for split in splits),
         splits={split.name: {"images": len(split), "boxes": int(split.is_object().sum())} for split in splits},
-        per_class=_per_class(splits, Counter(missed.name for missed in tally.missed)),
+        per_class=_per_class(splits, Counter(missed.name for missed in totals.missed)),
         sizes=dict(zip(("small", "medium", "large"), np.histogram(areas, [0, 32**2, 96**2, np.inf])[0].tolist())),
         input_sizes=dict(zip(_PERCENTILES, sides)),
         most_boxes=int(counts.max(initial=0)),
-        best_possible_recall=1 - len(tally.missed) / boxes if boxes else None,
-        ambiguous=tally.ambiguous / positives if has_claims else None,
-        ambiguous_different_classes=tally.contested / positives if has_claims else None,
+        best_possible_recall=1 - len(totals.missed) / boxes if boxes else None,
+        ambiguous=totals.ambiguous / positives if has_claims else None,
+        ambiguous_different_classes=totals.contested / positives if has_claims else None,
         positives=positives,
-        positives_per_stride=dict(zip(assigner.strides, tally.per_level.tolist())),
-        missed=len(tally.missed),
-        missed_objects=sorted(tally.missed, key=lambda missed: missed.file),
+        positives_per_stride=dict(zip(assigner.strides, totals.per_level.tolist())),
+        missed=len(totals.missed),
+        missed_objects=sorted(totals.missed, key=lambda missed: missed.file),
     )
 
 
 @dataclass
-class _Tally:
+class _Totals:
     assigner: Assigner
     per_level: np.ndarray
     ambiguous: int = 0

@@ -37,9 +37,9 @@ class FCOSAssigner:
 
     def __call__(self, targets: Targets, image_sizes: Tensor, padded_size: tuple[int, int]) -> Assigned:
         shapes = _level_shapes(padded_size, self.strides)
-        found = ops.fcos_assign(targets, shapes, self.strides, self.config, padded_size=padded_size)
+        assignment = ops.fcos_assign(targets, shapes, self.strides, self.config, padded_size=padded_size)
         lengths = [height * width for height, width in shapes]
-        return Assigned(found.box_index, lengths, found.claims > 1, found.contested)
+        return Assigned(assignment.box_index, lengths, assignment.claims > 1, assignment.contested)
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,9 @@ class DenseAssigner:
         bin_logits = initial_bin_logits(self.bins, self.config.first_bin).to(logits.device)
         distances = bin_logits[:, None].expand(len(logits), -1, sum(lengths))
         one_class = targets._replace(labels=targets.labels.clamp(max=0))
-        found = ops.dense_assign(logits, distances, one_class, self.strides, self.config, level_shapes=shapes)
-        learnable = self._is_learnable(targets.boxes).gather(1, found.box_index.clamp(min=0))
-        return Assigned(found.box_index.masked_fill((found.box_index >= 0) & ~learnable, BACKGROUND), lengths)
+        assignment = ops.dense_assign(logits, distances, one_class, self.strides, self.config, level_shapes=shapes)
+        learnable = self._is_learnable(targets.boxes).gather(1, assignment.box_index.clamp(min=0))
+        return Assigned(assignment.box_index.masked_fill((assignment.box_index >= 0) & ~learnable, BACKGROUND), lengths)
 
     def _is_learnable(self, boxes: Tensor) -> Tensor:
         starts, ends = boxes.split(2, -1)

@@ -17,7 +17,7 @@ from tridet.evaluation.assigners import DetectorConfig, assigner_of, is_elongate
 ENOUGH_RECALL = 0.95
 LARGEST_MIN_SIZE = 1344
 _ENOUGH_CLASS_RECALL = 0.5  # so that a rare class of small objects is not lost whole
-_BOXES_OF_A_CLASS = 10  # fewer may be slips of the mouse
+_BOXES_OF_A_CLASS = 10  # fewer may be labelling mistakes
 _SAMPLED_IMAGES = 200
 
 

@@ -32,10 +32,12 @@ def save_drawings(
     refuse_originals(paths, split)
     pixel_range = pixel_range or measure_pixel_range(split)
     confident = results.select(results.scores >= min_score).by_image(len(split))
-    for path, file, (height, width), found in zip(paths, files, split.sizes.tolist(), confident):
+    for path, file, (height, width), detections in zip(paths, files, split.sizes.tolist(), confident):
         image = decode(file, (height, width), pixel_range=pixel_range)
         path.parent.mkdir(parents=True, exist_ok=True)
-        picture = draw_detections(image, found.corners(), found.labels, found.scores, split.classes, enlarge=True)
+        picture = draw_detections(
+            image, detections.corners(), detections.labels, detections.scores, split.classes, enlarge=True
+        )
         picture.save(path, quality=92, subsampling=0)
     return paths
 

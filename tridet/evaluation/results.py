@@ -104,9 +104,11 @@ def write_results(path: StrPath, split: Split, results: Results) -> None:
     with replacing(Path(path)) as partial, partial.open("w", encoding="utf-8") as file:
         file.write("[")
         separator = "\n"
-        for index, found in enumerate(results.by_image(len(split))):
+        for index, detections in enumerate(results.by_image(len(split))):
             image = {"image_id": split.image_id(index), "file_name": split.file(index).name}
-            for box, score, label in zip(found.boxes.tolist(), found.scores.tolist(), found.labels.tolist()):
+            for box, score, label in zip(
+                detections.boxes.tolist(), detections.scores.tolist(), detections.labels.tolist()
+            ):
                 category = {"category_id": split.category_ids[label], "category_name": split.classes[label]}
                 file.write(separator + json.dumps(image | category | {"bbox": box, "score": score}))
                 separator = ",\n"

@@ -48,7 +48,7 @@ class Scores:
     per_class_50: dict[str, float | None]  # AP at IoU 0.5
     precision: NDArray[np.float64]  # [10 IoU thresholds, 101 recalls, classes]; -1 for a class without objects
     max_detections: int  # per image and class
-    threshold: float | None  # the minimum score with the best F1 over all classes, at IoU 0.5; None if nothing is hit
+    threshold: float | None  # the minimum score with the best F1 over all classes, at IoU 0.5; None without any match
     matches: Matches = field(repr=False)
 
     @property
@@ -95,9 +95,7 @@ def evaluate(
     """
     check_results(split, results)
     if max_detections is None:
-        objects = split.is_object()
-        crowded = _most_alike(split.box_images()[objects], split.labels[objects]) > COCO_MAX_DETECTIONS
-        max_detections = max(COCO_MAX_DETECTIONS, _most_alike(results.images, results.labels) if crowded else 0)
+        max_detections = _default_max_detections(split, results)
     if max_detections < 1:
         raise ValueError(f"max_detections must be at least 1, got {max_detections}")
     limits = sorted({min(1, max_detections), min(10, max_detections), max_detections})
@@ -136,8 +134,14 @@ def _mean(values: NDArray[np.float64]) -> float | None:
     return round(float(defined.mean()), 12) if defined.size else None
 
 
-def _most_alike(images: NDArray[np.int64], labels: NDArray[np.int64]) -> int:
-    """The most boxes that share an image and a class."""
+def _default_max_detections(split: Split, results: Results) -> int:
+    objects = split.is_object()
+    if _most_of_one_class(split.box_images()[objects], split.labels[objects]) <= COCO_MAX_DETECTIONS:
+        return COCO_MAX_DETECTIONS
+    return max(COCO_MAX_DETECTIONS, _most_of_one_class(results.images, results.labels))
+
+
+def _most_of_one_class(images: NDArray[np.int64], labels: NDArray[np.int64]) -> int:
     pairs = images * (labels.max(initial=0) + 1) + labels
     return int(np.unique(pairs, return_counts=True)[1].max(initial=0))
 
@@ -163,20 +167,22 @@ def _accumulate(
     results = results.select(np.isin(results.labels, labels))
     rows = np.flatnonzero(np.isin(split.labels, labels))
     true_ids = image_ids[np.searchsorted(split.starts, rows, side="right") - 1]
-    found_ids = image_ids[results.images]
+    detected_ids = image_ids[results.images]
     common = {
-        "images": [{"id": number, "height": 0, "width": 0} for number in np.union1d(true_ids, found_ids).tolist()],
+        "images": [{"id": number, "height": 0, "width": 0} for number in np.union1d(true_ids, detected_ids).tolist()],
         "categories": [{"id": label + 1, "name": str(label)} for label in labels.tolist()],
     }
     # A box outside every range of areas is ignored but, unlike a crowd, still matched by plain IoU: VOC's `difficult`.
     areas = np.where(split.difficult[rows], -1.0, split.areas[rows])
     truth = _annotations(true_ids, split.labels[rows], split.labelled[rows], areas, iscrowd=split.crowd[rows] * 1)
-    found = _annotations(found_ids, results.labels, results.boxes, results.boxes[:, 2:].prod(1), score=results.scores)
+    detected = _annotations(
+        detected_ids, results.labels, results.boxes, results.boxes[:, 2:].prod(1), score=results.scores
+    )
     engine = engine or ("hotcoco" if importlib.util.find_spec("hotcoco") else "pycocotools")
     if engine == "hotcoco" and _hotcoco_is_inherited:
         engine = "pycocotools"
     with contextlib.redirect_stdout(io.StringIO()):
-        evaluator = _evaluator(engine, common | {"annotations": truth}, common | {"annotations": found})
+        evaluator = _evaluator(engine, common | {"annotations": truth}, common | {"annotations": detected})
         evaluator.params.maxDets = limits
         evaluator.evaluate()
         evaluator.accumulate()
@@ -191,18 +197,18 @@ def _annotations(
     return [dict(zip(columns, row)) for row in zip(*(column.tolist() for column in columns.values()))]
 
 
-def _evaluator(engine: Engine, truth: dict[str, Any], found: dict[str, Any]) -> Any:
+def _evaluator(engine: Engine, truth: dict[str, Any], detected: dict[str, Any]) -> Any:
     if engine == "hotcoco":
         import hotcoco
 
-        return hotcoco.COCOeval(hotcoco.COCO(truth), hotcoco.COCO(found), "bbox")
+        return hotcoco.COCOeval(hotcoco.COCO(truth), hotcoco.COCO(detected), "bbox")
     if engine != "pycocotools":
         raise ValueError(f"engine must be 'pycocotools' or 'hotcoco', got {engine!r}")
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
     indexes = COCO(), COCO()
-    for index, content in zip(indexes, (truth, found)):
+    for index, content in zip(indexes, (truth, detected)):
         index.dataset = content
         index.createIndex()
     return COCOeval(*indexes, "bbox")

@@ -1,4 +1,4 @@
-"""What a score threshold gives: precision, recall and F1, and the classes that are taken for one another."""
+"""What a score threshold gives: precision, recall and F1, and the confusion matrix."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ _RATIOS = ("precision", "recall", "f1")
 class Counts:
     """Detections and objects at IoU 0.5. A ratio is None where it would be 0 / 0."""
 
-    hits: int
-    false_alarms: int
-    misses: int
+    hits: int  # true positives
+    false_alarms: int  # false positives
+    misses: int  # false negatives
 
     @property
     def precision(self) -> float | None:
@@ -52,7 +52,7 @@ class OperatingPoint:
     def confusion_matrix(self) -> NDArray[np.int64]:
         """[classes + 1, classes + 1]: a row for each true class, a column for each detected one, background last.
 
-        The diagonal has the hits. A false alarm on a missed object of another class is in that class's row.
+        True positives are on the diagonal. A false positive on a missed object of another class is in that class's row.
         """
         matrix = np.zeros((len(self.per_class) + 1,) * 2, np.int64)
         for cell, count in self.confusions.items():
@@ -81,7 +81,7 @@ class ScoreCurve(NamedTuple):
     f1: NDArray[np.float64]
 
     def best_threshold(self) -> float | None:
-        """A short number midway between the lowest score that the best F1 keeps and the next. None without a hit."""
+        """A short number midway between the lowest score that the best F1 keeps and the next. None if F1 is 0."""
         if not self.f1.any():
             return None
         best = int(self.f1.argmax())
@@ -93,24 +93,31 @@ class ScoreCurve(NamedTuple):
 
 def score_curve(matches: Matches, label: int | None = None) -> ScoreCurve:
     """Of one class, or of all classes' detections together."""
-    counted = matches.is_hit | matches.is_false_alarm
+    counted = matches.is_true_positive | matches.is_false_positive
     objects = matches.is_object
     if label is not None:
         counted = counted & (matches.labels == label)
         objects = objects & (matches.box_labels == label)
-    negated, places = np.unique(-matches.scores[counted], return_inverse=True)  # no threshold parts equal scores
+    negated, places = np.unique(-matches.scores[counted], return_inverse=True)  # equal scores stay together
     detections = np.bincount(places).cumsum()
-    hits = np.bincount(places[matches.is_hit[counted]], minlength=len(negated)).cumsum()
+    true_positives = np.bincount(places[matches.is_true_positive[counted]], minlength=len(negated)).cumsum()
     total = int(objects.sum())
-    return ScoreCurve(-negated, hits / detections, hits / max(total, 1), 2 * hits / (detections + total))
+    f1 = 2 * true_positives / (detections + total)
+    return ScoreCurve(-negated, true_positives / detections, true_positives / max(total, 1), f1)
 
 
-def outcomes(matches: Matches, min_score: float) -> tuple[NDArray[np.bool_], NDArray[np.bool_], NDArray[np.bool_]]:
-    """The hits [D], the false alarms [D] and the missed objects [M] at this threshold."""
+class Outcomes(NamedTuple):
+    true_positives: NDArray[np.bool_]  # [D]
+    false_positives: NDArray[np.bool_]  # [D]
+    false_negatives: NDArray[np.bool_]  # [M]
+
+
+def outcomes(matches: Matches, min_score: float) -> Outcomes:
     if not math.isfinite(min_score):
         raise ValueError(f"the minimum score must be a finite number, got {min_score}")
     kept = matches.scores >= min_score
-    return matches.is_hit & kept, matches.is_false_alarm & kept, matches.is_object & (matches.found_at < min_score)
+    missed = matches.is_object & (matches.matched_scores < min_score)
+    return Outcomes(matches.is_true_positive & kept, matches.is_false_positive & kept, missed)
 
 
 def tally(*groups: NDArray[np.int64], length: int) -> NDArray[np.int64]:
@@ -119,18 +126,19 @@ def tally(*groups: NDArray[np.int64], length: int) -> NDArray[np.int64]:
 
 
 def operating_point(matches: Matches, min_score: float) -> OperatingPoint:
-    hits, false_alarms, misses = outcomes(matches, min_score)
+    true_positives, false_positives, false_negatives = outcomes(matches, min_score)
     background = len(matches.classes)
-    table = tally(matches.labels[hits], matches.labels[false_alarms], matches.box_labels[misses], length=background)
+    groups = matches.labels[true_positives], matches.labels[false_positives], matches.box_labels[false_negatives]
+    table = tally(*groups, length=background)
 
-    pairs = matches.mix_ups
-    pairs = take_in_order(pairs.select(false_alarms[pairs.detections] & misses[pairs.boxes]))
-    true_labels = np.where(hits, matches.labels, background)
+    pairs = matches.confusions
+    pairs = take_in_order(pairs.select(false_positives[pairs.detections] & false_negatives[pairs.boxes]))
+    true_labels = np.where(true_positives, matches.labels, background)
     true_labels[pairs.detections] = matches.box_labels[pairs.boxes]
-    misses[pairs.boxes] = False  # these are in the cell of their false alarm
-    counted = hits | false_alarms
+    false_negatives[pairs.boxes] = False  # these are in the cell of their false positive
+    counted = true_positives | false_positives
     cells = Counter(zip(true_labels[counted].tolist(), matches.labels[counted].tolist()))
-    cells.update((label, background) for label in matches.box_labels[misses].tolist())
+    cells.update((label, background) for label in matches.box_labels[false_negatives].tolist())
     return OperatingPoint(
         float(min_score),
         Counts(*table.sum(axis=0).tolist()),

@@ -36,40 +36,42 @@ def evaluate_voc07(split: Split, results: Results) -> VOC07Scores:
     """
     check_results(split, results)
     results = results.select(np.lexsort((-results.scores, results.labels)))  # equal scores keep their order
-    is_hit, counts = _judge(split, results)
+    is_true_positive, counts = _match(split, results)
     starts = starts_of(np.bincount(results.labels[counts], minlength=len(split.classes)))
     objects = np.bincount(split.labels[split.is_object()], minlength=len(split.classes))
+    by_class = np.split(is_true_positive[counts], starts[1:-1])
     per_class = {
-        name: _eleven_point_ap(own, total) if total else None
-        for name, own, total in zip(split.classes, np.split(is_hit[counts], starts[1:-1]), objects.tolist())
+        name: _eleven_point_ap(outcomes, total) if total else None
+        for name, outcomes, total in zip(split.classes, by_class, objects.tolist())
     }
     defined = [ap for ap in per_class.values() if ap is not None]
     return VOC07Scores(sum(defined) / len(defined) if defined else None, per_class)
 
 
-def _judge(split: Split, results: Results) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """Whether each detection is a hit, and whether it counts at all. Within a class, the best must come first.
+def _match(split: Split, results: Results) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Whether each detection is a true positive, and whether it counts. Within a class, the best must come first.
 
-    A detection has a claim only on the box of its class that it overlaps most. Unlike in COCO, it does not move on to
+    A detection can match only the box of its class that it overlaps most. Unlike in COCO, it does not move on to
     another if that one is taken or difficult.
     """
     no_crowds = np.zeros_like(split.crowd)
-    found, truth = results.boxes + _LAST_PIXEL, split.labelled + _LAST_PIXEL
-    pairs = overlapping(results.images, found, split.starts, truth, no_crowds)
+    truth = split.labelled + _LAST_PIXEL
+    pairs = overlapping(results.images, results.boxes + _LAST_PIXEL, split.starts, truth, no_crowds)
     pairs = pairs.select(results.labels[pairs.detections] == split.labels[pairs.boxes])
     pairs = pairs.select(np.lexsort((pairs.boxes, -pairs.ious)))
-    claims = pairs.select(np.unique(pairs.detections, return_index=True)[1])  # each one's first, in their order
-    on_object = split.is_object()[claims.boxes]
+    matches = pairs.select(np.unique(pairs.detections, return_index=True)[1])  # each detection's best box
+    on_object = split.is_object()[matches.boxes]
     counts = np.ones(len(results), bool)
-    counts[claims.detections[~on_object]] = False
-    claims = claims.select(on_object)
-    is_hit = np.zeros(len(results), bool)
-    is_hit[claims.detections[np.unique(claims.boxes, return_index=True)[1]]] = True
-    return is_hit, counts
+    counts[matches.detections[~on_object]] = False
+    matches = matches.select(on_object)
+    is_true_positive = np.zeros(len(results), bool)
+    is_true_positive[matches.detections[np.unique(matches.boxes, return_index=True)[1]]] = True
+    return is_true_positive, counts
 
 
-def _eleven_point_ap(is_hit: NDArray[np.bool_], objects: int) -> float:
+def _eleven_point_ap(is_true_positive: NDArray[np.bool_], objects: int) -> float:
     """The mean, over recalls of 0, 0.1, ..., 1, of the best precision at that recall or a higher one."""
-    hits = is_hit.cumsum()
-    precision = hits / np.arange(1, len(hits) + 1)
-    return float(np.mean([precision[10 * hits >= tenths * objects].max(initial=0) for tenths in range(11)]))
+    true_positives = is_true_positive.cumsum()
+    precision = true_positives / np.arange(1, len(true_positives) + 1)
+    best = [precision[10 * true_positives >= tenths * objects].max(initial=0) for tenths in range(11)]
+    return float(np.mean(best))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from tridet.data import Split, draw_detections, measure_pixel_range
@@ -21,8 +23,8 @@ from tridet.evaluation.thresholds import Counts, outcomes, tally
 
 WORST_IMAGES = 12
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
-FOUND, MISSED, IGNORED = (86, 180, 233), (240, 228, 66), (140, 140, 140)
-HIT, FALSE_ALARM = (0, 158, 115), (213, 94, 0)
+DETECTED, FALSE_NEGATIVE, IGNORED = (86, 180, 233), (240, 228, 66), (140, 140, 140)
+TRUE_POSITIVE, FALSE_POSITIVE = (0, 158, 115), (213, 94, 0)
 _LONGEST_SIDE = 1600  # of each half of a picture
 
 
@@ -32,15 +34,15 @@ class WorstImage(NamedTuple):
 
 
 def worst_images(scores: Scores, min_score: float | None = None, limit: int = WORST_IMAGES) -> list[WorstImage]:
-    """The images with the most false alarms and misses and, of equals, the fewest hits. Each has a mistake.
+    """The images with the most false positives and false negatives. Ties go to the fewest true positives.
 
     `min_score` is as for `Scores.at`.
     """
     if limit < 0:
         raise ValueError(f"limit must be at least 0, got {limit}")
     matches = scores.matches
-    hits, false_alarms, misses = outcomes(matches, first_known(min_score, scores.threshold))
-    groups = matches.images[hits], matches.images[false_alarms], matches.box_images[misses]
+    true_positives, false_positives, false_negatives = outcomes(matches, first_known(min_score, scores.threshold))
+    groups = matches.images[true_positives], matches.images[false_positives], matches.box_images[false_negatives]
     table = tally(*groups, length=1 + max(images.max(initial=0) for images in groups))
     mistakes = table[:, 1:].sum(axis=1)
     order = np.lexsort((table[:, 0], -mistakes))[:limit]
@@ -58,8 +60,8 @@ def save_worst_images(
 ) -> list[Path]:
     """Save the `worst_images` as 01.jpg, 02.jpg and so on. `scores` must be those of these `results` on this `split`.
 
-    The left half of a picture has the labels, as found, missed or ignored. The right half has the detections, as hits,
-    false alarms or ignored. `pixel_range` is as for `save_drawings`.
+    The left half of a picture has the ground truth, as detected, false negative or ignored. The right half has the
+    detections, as true positive, false positive or ignored. `pixel_range` is as for `save_drawings`.
     """
     matches = scores.matches
     if not (np.array_equal(matches.scores, results.scores) and np.array_equal(matches.box_images, split.box_images())):
@@ -83,25 +85,28 @@ def _picture(
     image = decode(split.file(index), (height, width), pixel_range=pixel_range)
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     scale = np.tile([image.width / width, image.height / height], 2)
-    hits, false_alarms, misses = outcomes(scores.matches, min_score)
+    true_positives, false_positives, false_negatives = outcomes(scores.matches, min_score)
 
     rows = split.rows(index)
-    truth_colours = [
-        MISSED if missed else FOUND if is_object else IGNORED
-        for missed, is_object in zip(misses[rows], scores.matches.is_object[rows])
-    ]
+    truth_colours = _colours({FALSE_NEGATIVE: false_negatives[rows], DETECTED: scores.matches.is_object[rows]})
     truth = corners_of(split.labelled[rows]) * scale
     left = draw_detections(image, truth, split.labels[rows], None, split.classes, enlarge=True, colours=truth_colours)
 
     kept = np.flatnonzero((results.images == index) & (results.scores >= min_score))
-    colours = [HIT if hits[row] else FALSE_ALARM if false_alarms[row] else IGNORED for row in kept]
-    found = results.select(kept)
-    boxes = found.corners() * scale
-    right = draw_detections(image, boxes, found.labels, found.scores, split.classes, enlarge=True, colours=colours)
+    colours = _colours({TRUE_POSITIVE: true_positives[kept], FALSE_POSITIVE: false_positives[kept]})
+    shown = results.select(kept)
+    boxes = shown.corners() * scale
+    right = draw_detections(image, boxes, shown.labels, shown.scores, split.classes, enlarge=True, colours=colours)
 
-    left_key = _key("Labels", truth_colours, {FOUND: "found", MISSED: "missed"})
-    right_key = _key(f"Detections from {min_score:g}", colours, {HIT: "hits", FALSE_ALARM: "false alarms"})
+    left_key = _key("Ground truth", truth_colours, {DETECTED: "detected", FALSE_NEGATIVE: "false negatives"})
+    meanings = {TRUE_POSITIVE: "true positives", FALSE_POSITIVE: "false positives"}
+    right_key = _key(f"Detections from {min_score:g}", colours, meanings)
     return side_by_side(split.file(index).name, [(left, left_key), (right, right_key)])
+
+
+def _colours(masks: dict[Colour, NDArray[np.bool_]]) -> list[Colour]:
+    """For each box, the colour of the first mask that has it, or else `IGNORED`."""
+    return [next(compress(masks, row), IGNORED) for row in zip(*masks.values())]
 
 
 def _key(heading: str, colours: Sequence[Colour], meanings: dict[Colour, str]) -> Key:

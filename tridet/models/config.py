@@ -10,7 +10,8 @@ from typing import Any, ClassVar, Literal, Self
 from tridet.core.fcos_config import FCOSConfig
 from tridet.detection.roi_head import RoIConfig
 from tridet.detection.rpn import RPNConfig
-from tridet.models.backbones.catalog import IMAGENET_MEAN, IMAGENET_STD, Backbone, find_backbone
+from tridet.models.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD, Backbone
+from tridet.models.backbones.catalog import find_backbone
 from tridet.models.presets import DENSE_PRESETS, DenseHeadConfig
 from tridet.runtime.settings import NOT_NEGATIVE, POSITIVE, replaced
 
@@ -45,7 +46,7 @@ class ModelConfig:
     backbone: str = "resnet50"  # one of `BACKBONES`, or "timm/NAME"
     frozen_norm: bool = False  # batch norm keeps its statistics, scales and shifts
     norm_eps: float = field(default=1e-5, metadata=NOT_NEGATIVE)
-    frozen_stages: int = field(default=0, metadata={"ge": 0, "le": 5})  # that do not train; the stem is the first
+    frozen_stages: int = field(default=0, metadata={"ge": 0, "le": 5})  # the stem counts as the first
     fpn_channels: int = field(default=256, metadata=POSITIVE)
     # Loaders resize an image's short side to `min_size`, unless its long side would then exceed `max_size`.
     min_size: int = field(default=800, metadata=POSITIVE)
@@ -71,12 +72,12 @@ class ModelConfig:
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """Of the maps that the heads see."""
+        """The strides of the maps that the heads see."""
         raise NotImplementedError
 
     @property
     def channels(self) -> int:
-        """Of the maps that the heads see."""
+        """The channels of the maps that the heads see."""
         return self.fpn_channels if self.body.has_pyramid else self.body.channels[0]
 
     @property
@@ -185,9 +186,9 @@ class FasterRCNNConfig(ModelConfig):
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """A pyramid gets one more level, which only proposes."""
-        own = self.body.strides
-        return (*own, 2 * own[-1]) if self.body.has_pyramid else own
+        """A pyramid gets one more level, which only the RPN reads."""
+        strides = self.body.strides
+        return (*strides, 2 * strides[-1]) if self.body.has_pyramid else strides
 
     def with_max_detections(self, count: int) -> Self:
         rpn = {

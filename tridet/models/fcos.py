@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 from torchvision.models.detection.fcos import FCOSClassificationHead, FCOSRegressionHead
 
 from tridet import ops
+from tridet.core.precision import widen
 from tridet.core.structures import Batch
 from tridet.detection.dense import fcos_candidates, initial_bin_logits
 from tridet.fusion.heads import fcos_outputs
@@ -19,16 +20,9 @@ from tridet.models.detector import Detector, targets_of
 from tridet.models.presets import DenseHeadConfig
 from tridet.ops.detections.candidates import Candidates
 
-# How likely a location is to be an object at first. Nothing damps the background's cross-entropy, as a focal loss does,
-# and from FCOS's 0.01 a class it would drown the objects' for hundreds of steps.
+# A location's initial probability of being an object, over all classes. Plain cross-entropy does not damp easy
+# negatives, so with FCOS's prior of 0.01 a class the background would dominate the loss for hundreds of steps.
 _BCE_PRIOR = 2e-3
-
-
-def _distribution_predictor(channels: int, dense: DenseHeadConfig) -> nn.Conv2d:
-    predictor = nn.Conv2d(channels, 4 * dense.bins, kernel_size=3, padding=1)
-    nn.init.normal_(predictor.weight, std=0.01)
-    predictor.bias = nn.Parameter(initial_bin_logits(dense.bins, dense.first_bin))
-    return predictor
 
 
 class Head(nn.Module):
@@ -47,12 +41,18 @@ class Head(nn.Module):
             self.regression_head.bbox_ctrness = None
         self.has_bins = config.dense is not None
         if config.dense is not None:
-            self.regression_head.bbox_reg = _distribution_predictor(channels, config.dense)
-            for layer in (*self.classification_head.conv, *self.regression_head.conv):
-                if isinstance(layer, nn.Conv2d):  # weights as small as FCOS's are soon swamped by their first updates
-                    nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
-            if config.dense.class_loss == "bce":
-                nn.init.constant_(self.classification_head.cls_logits.bias, math.log(_BCE_PRIOR / config.num_classes))
+            self._initialise_for_bins(channels, config.num_classes, config.dense)
+
+    def _initialise_for_bins(self, channels: int, classes: int, dense: DenseHeadConfig) -> None:
+        predictor = nn.Conv2d(channels, 4 * dense.bins, kernel_size=3, padding=1)
+        nn.init.normal_(predictor.weight, std=0.01)
+        predictor.bias = nn.Parameter(initial_bin_logits(dense.bins, dense.first_bin))
+        self.regression_head.bbox_reg = predictor
+        for layer in (*self.classification_head.conv, *self.regression_head.conv):
+            if isinstance(layer, nn.Conv2d):  # weights as small as FCOS's are soon swamped by their first updates
+                nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+        if dense.class_loss == "bce":
+            nn.init.constant_(self.classification_head.cls_logits.bias, math.log(_BCE_PRIOR / classes))
 
     def forward(self, features: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor] | None]:
         """Per-level class logits, distances or their bins' logits, and center-ness logits."""
@@ -62,8 +62,7 @@ class Head(nn.Module):
         if self.has_bins:
             return logits, distances, centerness
         if self.config.distance_activation == "exp":
-            wide = torch.promote_types(distances[0].dtype, torch.float32)
-            return logits, [level.to(wide).exp() for level in distances], centerness
+            return logits, [widen(level).exp() for level in distances], centerness
         return logits, [level.relu() for level in distances], centerness
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, get_args
+from typing import Any
 
 from tridet.core import fcos_config
-from tridet.core.dense_config import Assigner, DenseConfig
+from tridet.core.dense_config import DenseConfig, make_assigner
 from tridet.core.fcos_config import FCOSConfig
 from tridet.ops.dense.inputs import LEAST_SIGNED_BINS, MOST_BINS
 from tridet.runtime.settings import NOT_NEGATIVE
@@ -32,9 +32,7 @@ class DenseHeadConfig(DenseConfig):
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> DenseHeadConfig:
         """Undo `dataclasses.asdict`."""
-        kinds = {kind.rule: kind for kind in get_args(Assigner)}
-        assigner = kinds[values["assigner"]["rule"]](**values["assigner"])
-        return cls(**{**values, "assigner": assigner})
+        return cls(**{**values, "assigner": make_assigner(**values["assigner"])})
 
 
 DENSE_PRESETS = {

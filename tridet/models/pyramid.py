@@ -6,13 +6,14 @@ from torch import nn
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
+from tridet.models.backbones.backbone import BuildOptions
 from tridet.models.config import FCOSModelConfig, ModelConfig
 
 
 def make_backbone(config: ModelConfig) -> nn.Module:
     """A module with random weights that gives a map of `config.channels` for each of `config.strides`."""
     maps = [index for index, stride in enumerate(config.body.strides) if stride >= config.strides[0]]
-    body = config.body.build(config, maps)
+    body = config.body.build(BuildOptions(config.frozen_norm, config.norm_eps, config.frozen_stages), maps)
     if not config.body.has_pyramid:
         return body
     channels = [config.body.channels[index] for index in maps]

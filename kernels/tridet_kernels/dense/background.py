@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tridet_kernels.dense.focal_math import background_focal, focal_arguments
+from tridet_kernels.dense.focal_math import ClassLoss, background_focal, focal_arguments
 from tridet_kernels.dense.locations import is_channels_last
 from tridet_kernels.primitives.levels import count_blocks, locate, pick
 from tridet_kernels.runtime.launch import kernel
@@ -36,9 +36,9 @@ def _visit(
     gamma: tl.tensor,
     GAMMA: tl.constexpr,
 ) -> tl.tensor:
-    loss, slope = background_focal(tl.load(logits + index, mask).to(tl.float32), gamma, GAMMA)
+    loss, gradient = background_focal(tl.load(logits + index, mask).to(tl.float32), gamma, GAMMA)
     if gradients is not None:
-        tl.store(gradients + index, slope * weight, mask)
+        tl.store(gradients + index, gradient * weight, mask)
     return loss * weight
 
 
@@ -57,7 +57,7 @@ def _visit_chunk(
     WEIGHT_BY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The sum of this program's weighted losses. Their slopes go to `gradients`, unless that is None."""
+    """The sum of this program's weighted losses. Their gradients are stored, unless `gradients` is None."""
     level, first, cells, _ = locate(tl.program_id(0), heights, widths, images.to(tl.int64) * channels, CHUNK)
     first = tl.multiple_of(first, CHUNK)
     remaining = cells * channels * images - first
@@ -69,9 +69,9 @@ def _visit_chunk(
     uniform = remaining >= CHUNK
     if weights is not None:
         # The array is made of runs of logits that share a weight, and the weights repeat after `period` runs.
-        run = (
-            cells * channels if WEIGHT_BY == "image" else cells if WEIGHT_BY == "channel" else tl.full((), 1, tl.int64)
-        )
+        run = tl.full((), 1, tl.int64) if WEIGHT_BY == "last_channel" else cells
+        if WEIGHT_BY == "image":
+            run *= channels
         period = images if WEIGHT_BY == "image" else channels
         first_slot = first // run if WEIGHT_BY == "image" else first // run % period
         in_first_run = tl.minimum(run - first % run, CHUNK).to(tl.int32)
@@ -87,12 +87,12 @@ def _visit_chunk(
         for start in range(0, tl.minimum(remaining, CHUNK).to(tl.int32), TAIL):
             index = start + tl.arange(0, TAIL)
             inside = index < remaining
-            own_weights = scale
+            logit_weights = scale
             if weights is not None:
                 short_run = tl.minimum(run, CHUNK).to(tl.int32)  # dividing in 64 bits is slow
                 slot = first_slot.to(tl.int32) + (index + short_run - in_first_run) // short_run
-                own_weights *= tl.load(weights + slot % period)
-            tail_losses += tl.where(inside, _visit(source, target, index, inside, own_weights, gamma, GAMMA), 0.0)
+                logit_weights *= tl.load(weights + slot % period)
+            tail_losses += tl.where(inside, _visit(source, target, index, inside, logit_weights, gamma, GAMMA), 0.0)
         total = tl.sum(tail_losses)
     return total
 
@@ -135,7 +135,7 @@ def background_backward_kernel(
     WEIGHT_BY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """gradients = upstream / divisor * the slope of each term of `background_kernel`."""
+    """gradients = upstream / divisor * the gradient of each term of `background_kernel`."""
     scale = focal.background_weight * tl.load(upstream) / tl.load(divisor)
     _visit_chunk(
         logits, gradients, weights, heights, widths, images, channels, scale, focal.gamma, GAMMA, WEIGHT_BY, BLOCK
@@ -144,7 +144,7 @@ def background_backward_kernel(
 
 def _plan(
     logits: Sequence[torch.Tensor],
-    loss: Any,
+    loss: ClassLoss,
     image_weights: torch.Tensor | None = None,
     class_weights: torch.Tensor | None = None,
 ) -> tuple[int, dict[str, Any]]:
@@ -164,7 +164,7 @@ def _plan(
     }
 
 
-def background_sums(logits: Sequence[torch.Tensor], loss: Any, **weights: torch.Tensor | None) -> torch.Tensor:
+def background_sums(logits: Sequence[torch.Tensor], loss: ClassLoss, **weights: torch.Tensor | None) -> torch.Tensor:
     """Partial sums, given a `ClassLoss` and either `image_weights` or `class_weights`, or neither."""
     programs, arguments = _plan(logits, loss, **weights)
     sums = logits[0].new_empty(programs, dtype=torch.float32)
@@ -177,7 +177,7 @@ def background_gradients(
     upstream: Sequence[torch.Tensor],
     divisors: torch.Tensor,
     logits: Sequence[torch.Tensor],
-    loss: Any,
+    loss: ClassLoss,
     **weights: torch.Tensor | None,
 ) -> None:
     """Fill `gradients`, if they are wanted. The class loss is the first of `upstream` and of `divisors`."""

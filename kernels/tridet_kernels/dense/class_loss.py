@@ -19,21 +19,21 @@ CLASSES = tl.constexpr(8)  # per step, where a location's logits are all read
 def _positive_loss(
     logit: tl.tensor, quality: tl.tensor, focal: tl.tuple, KIND: tl.constexpr, GAMMA: tl.constexpr
 ) -> tl.tuple:
-    """The loss of the logit at a positive's label, and its slope."""
+    """The loss of the logit at a positive's label, and its gradient."""
     if KIND == "focal":
-        loss, slope = background_focal(-logit, focal.gamma, GAMMA)
+        loss, gradient = background_focal(-logit, focal.gamma, GAMMA)
         loss *= focal.positive_weight
-        slope *= -focal.positive_weight
+        gradient *= -focal.positive_weight
     elif KIND == "quality_focal":
-        loss, slope = quality_focal(logit, quality)
+        loss, gradient = quality_focal(logit, quality)
     elif KIND == "varifocal":
-        entropy, entropy_slope = binary_cross_entropy(logit, quality)
-        background, background_slope = background_focal(logit, focal.gamma, GAMMA)
+        entropy, entropy_gradient = binary_cross_entropy(logit, quality)
+        background, background_gradient = background_focal(logit, focal.gamma, GAMMA)
         loss = tl.where(quality > 0, quality * entropy, focal.background_weight * background)
-        slope = tl.where(quality > 0, quality * entropy_slope, focal.background_weight * background_slope)
+        gradient = tl.where(quality > 0, quality * entropy_gradient, focal.background_weight * background_gradient)
     else:
-        loss, slope = binary_cross_entropy(logit, quality)
-    return loss, slope
+        loss, gradient = binary_cross_entropy(logit, quality)
+    return loss, gradient
 
 
 @triton.jit
@@ -90,11 +90,11 @@ def correct_class_gradients(
     KIND: tl.constexpr,
     GAMMA: tl.constexpr,
 ) -> None:
-    """Overwrite the background's gradients: `scale` times the slope at a positive's label, and zeros if ignored."""
+    """Overwrite the background's gradients: `scale` times the gradient at a positive's label, and zeros if ignored."""
     labelled = (label >= 0) & (label < classes)
     logit = tl.load(logits + label * step, labelled, 0.0).to(tl.float32)
-    _, slope = _positive_loss(logit, quality, focal, KIND, GAMMA)
-    tl.store(gradients + label * step, _weighted(slope * scale, class_weights, label, labelled), labelled)
+    _, gradient = _positive_loss(logit, quality, focal, KIND, GAMMA)
+    tl.store(gradients + label * step, _weighted(gradient * scale, class_weights, label, labelled), labelled)
 
     ignored = label == IGNORED
     if tl.max(ignored.to(tl.int32)) > 0:

@@ -1,25 +1,21 @@
-"""Dense assignment, in memory linear in boxes plus locations. `auction.py` explains how."""
+"""Dense assignment, in memory linear in boxes plus locations. `assigners/conflicts.py` explains how."""
 
 from __future__ import annotations
 
-import functools
-import importlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from tridet_kernels.dense.assigners.conflicts import Auction, Batch, Rows
+from tridet_kernels.dense.assigners import atss, dynamic_k, task_aligned
+from tridet_kernels.dense.assigners.conflicts import Rows, RuleInputs, Scratch
 from tridet_kernels.dense.assigners.reach import Reach
 from tridet_kernels.dense.distances import expected_distances
-from tridet_kernels.dense.locations import as_head
+from tridet_kernels.dense.locations import Level, as_head
 from tridet_kernels.runtime.launch import Results
 
-
-@functools.cache
-def _assigner(rule: str) -> Callable[..., None]:
-    return importlib.import_module(f"tridet_kernels.dense.assigners.{rule}").assign
+RULES = {"atss": atss, "task_aligned": task_aligned, "dynamic_k": dynamic_k}
 
 
 def dense_assign(
@@ -32,19 +28,19 @@ def dense_assign(
     starts: torch.Tensor,
     ends: torch.Tensor,
     *,
-    levels: tuple[Any, ...],
+    levels: tuple[Level, ...],
     reach: tuple[float, float] | None,
     rule: str,
     **settings: Any,
 ) -> None:
-    auction = Auction(
+    scratch = Scratch(
         predicted=boxes.new_empty((*out.labels.shape, 4)),
         claims=torch.zeros_like(out.labels),
-        bids=torch.zeros_like(out.labels),
+        priorities=torch.zeros_like(out.labels),
     )
-    expected_distances([auction.predicted], distances, levels, first_bin=reach[0] if reach else 0.0)
     first_bin, last_bin = reach or (-math.inf, math.inf)
+    expected_distances([scratch.predicted], distances, levels, first_bin=first_bin if reach else 0.0)
     strides = [level.unit for level in levels]
     limits = Reach(first_bin, last_bin, min(strides), max(strides))
-    batch = Batch(tuple(logits), as_head(objectness), Rows(boxes, labels, starts, ends), levels, limits)
-    _assigner(rule)(out, auction, batch, **settings)
+    inputs = RuleInputs(tuple(logits), as_head(objectness), Rows(boxes, labels, starts, ends), levels, limits)
+    RULES[rule].assign(out, scratch, inputs, **settings)

@@ -18,13 +18,14 @@ from tridet_kernels.boxes.box_math import as_box, as_rows, iou_loss, load_box
 from tridet_kernels.dense.background import background_gradients, background_sums
 from tridet_kernels.dense.class_loss import class_corrections, correct_class_gradients, top_probability
 from tridet_kernels.dense.distances import bin_numbers, bin_pointers, load_sides, locations_per_program
-from tridet_kernels.dense.focal_math import focal_arguments
+from tridet_kernels.dense.focal_math import ClassLoss, focal_arguments
 from tridet_kernels.dense.locations import (
+    Level,
     around_origin,
     as_head,
+    block_locations,
     first_channel,
     is_channels_last,
-    own_locations,
     plan_locations,
     side_distances,
 )
@@ -34,7 +35,7 @@ from tridet_kernels.runtime.launch import Gradients, Results, kernel, warps
 
 
 class Assigned(NamedTuple):
-    boxes: torch.Tensor  # [T, 4], of which image b owns the rows from starts[b] to ends[b]
+    boxes: torch.Tensor  # [T, 4], of which image b has the rows from starts[b] to ends[b]
     starts: torch.Tensor
     ends: torch.Tensor
     box_index: torch.Tensor  # [B, L]
@@ -55,7 +56,7 @@ def _load_assignment(assigned: tl.tuple, at: tl.tuple, classes: tl.tensor) -> tl
 
 @triton.jit
 def _iou_loss(sides: tl.tuple, box: tl.tuple, at: tl.tuple, first_bin: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
-    """[N] losses, and their [N, 4] slopes in the distances."""
+    """[N] losses, and their [N, 4] gradients in the distances."""
     x1, y1, x2, y2 = around_origin(as_box(sides.distances + first_bin), at.unit)
     loss, by_box = iou_loss((at.x + x1, at.y + y1, at.x + x2, at.y + y2), box, 1e-7, KIND)
     return loss, as_rows(around_origin(by_box, at.unit))
@@ -71,22 +72,22 @@ def _side_loss(
     first_bin: tl.tensor,
     BINS: tl.constexpr,
 ) -> tl.tuple:
-    """Distribution focal loss, or L1 if there are no bins: [N] means over the sides, and [N, 4, bins] slopes."""
-    wanted = as_rows(side_distances(box, at))
+    """Distribution focal loss, or L1 if there are no bins: [N] means over the sides, and [N, 4, bins] gradients."""
+    true_sides = as_rows(side_distances(box, at))
     if BINS == 1:
         width = pyramid.widths[0] * pyramid.steps_x[0]
         height = pyramid.heights[0] * pyramid.steps_y[0]
         extent = tl.where(tl.arange(0, 4)[None, :] % 2 == 0, width, height)
-        error, sign = smooth_l1(sides.distances * at.unit - wanted, 0.0)
+        error, sign = smooth_l1(sides.distances * at.unit - true_sides, 0.0)
         losses = error / extent
-        slopes = (sign * at.unit / extent)[:, :, None]
+        gradients = (sign * at.unit / extent)[:, :, None]
     else:
-        target = wanted / at.unit - first_bin
+        target = true_sides / at.unit - first_bin
         target = tl.where(target < 0, 0.0, tl.where(target > BINS - 1 - gap, BINS - 1 - gap, target))
         shares = tl.maximum(1 - tl.abs(target[:, :, None] - bin_numbers(BINS)), 0.0)  # of its two neighbours
         losses = -tl.sum(tl.where(shares > 0, shares * sides.log_p, 0.0), 2)
-        slopes = sides.p - shares
-    return tl.sum(losses, 1) * 0.25, slopes * 0.25
+        gradients = sides.p - shares
+    return tl.sum(losses, 1) * 0.25, gradients * 0.25
 
 
 @kernel(*warps(4, 8))
@@ -116,11 +117,11 @@ def dense_loss_kernel(
     COUNT_QUALITY: tl.constexpr,
 ) -> None:
     """Sums over a block's positives: the class loss, and by each one's weight the IoU loss and the sides' loss."""
-    at = own_locations(pyramid, blocks, length, LOCATIONS)
+    at = block_locations(pyramid, blocks, length, LOCATIONS)
     label, quality, positive, box = _load_assignment(assigned, at, classes)
-    own_logits, step = first_channel(logits, at, classes, LOGITS_LAST)
+    first_logit, step = first_channel(logits, at, classes, LOGITS_LAST)
     if BOX_WEIGHT == "top_probability":
-        weight = top_probability(own_logits, step, positive, classes)
+        weight = top_probability(first_logit, step, positive, classes)
     else:
         weight = tl.where(positive, quality if BOX_WEIGHT == "quality" else 1.0, 0.0)
     tl.store(box_weights + at.position, weight, at.exists)
@@ -139,7 +140,7 @@ def dense_loss_kernel(
         malformed = (label < IGNORED) | ((label >= 0) & ~positive)
         class_sum += tl.sum(tl.where(malformed, float("nan"), 0.0))
         class_sum += class_corrections(
-            own_logits, step, label, quality, classes, class_weights, focal, CLASS_LOSS, GAMMA
+            first_logit, step, label, quality, classes, class_weights, focal, CLASS_LOSS, GAMMA
         )
         class_count = tl.sum(tl.where(positive, quality if COUNT_QUALITY else 1.0, 0.0))
         box_sum = tl.sum(tl.where(quality != quality, quality, tl.where(positive, box_loss * weight, 0.0)))
@@ -174,8 +175,8 @@ def dense_loss_backward_kernel(
     LOGITS_LAST: tl.constexpr,
     DISTANCES_LAST: tl.constexpr,
 ) -> None:
-    """Each gradient is upstream / divisor * weight * its loss's slope at a positive, and 0 elsewhere."""
-    at = own_locations(pyramid, blocks, length, LOCATIONS)
+    """At a positive, each loss's gradient is scaled by upstream / divisor * weight. Elsewhere it is 0."""
+    at = block_locations(pyramid, blocks, length, LOCATIONS)
     label, quality, positive, box = _load_assignment(assigned, at, classes)
     if distance_gradients is not None:
         pointers, mask = bin_pointers(distance_gradients, at, at.exists, BINS, DISTANCES_LAST)
@@ -184,20 +185,20 @@ def dense_loss_backward_kernel(
         else:
             sides = load_sides(distances, at, positive, BINS, DISTANCES_LAST)
             _, by_distance = _iou_loss(sides, box, at, first_bin, BOX_LOSS)
-            slopes = (by_distance * sum_gradient(upstream, divisors, 1))[:, :, None]
+            gradients = (by_distance * sum_gradient(upstream, divisors, 1))[:, :, None]
             if BINS > 1:
-                slopes *= sides.p * (bin_numbers(BINS) - sides.distances[:, :, None])  # the slope of the mean
+                gradients *= sides.p * (bin_numbers(BINS) - sides.distances[:, :, None])  # the gradient of the mean
             if len(upstream) == 3:
-                _, side_slopes = _side_loss(sides, box, at, pyramid, gap, first_bin, BINS)
-                slopes += side_slopes * sum_gradient(upstream, divisors, 2)
+                _, side_gradients = _side_loss(sides, box, at, pyramid, gap, first_bin, BINS)
+                gradients += side_gradients * sum_gradient(upstream, divisors, 2)
             weight = tl.load(box_weights + at.position, positive, 0.0)[:, None, None]
-            tl.store(pointers, tl.where(positive[:, None, None], slopes * weight, 0.0), mask)
+            tl.store(pointers, tl.where(positive[:, None, None], gradients * weight, 0.0), mask)
     if logit_gradients is not None:
-        own_logits, step = first_channel(logits, at, classes, LOGITS_LAST)
-        own_gradients, _ = first_channel(logit_gradients, at, classes, LOGITS_LAST)
+        first_logit, step = first_channel(logits, at, classes, LOGITS_LAST)
+        first_gradient, _ = first_channel(logit_gradients, at, classes, LOGITS_LAST)
         scale = sum_gradient(upstream, divisors, 0)
         correct_class_gradients(
-            own_gradients, scale, own_logits, step, label, quality, classes, class_weights, focal, CLASS_LOSS, GAMMA
+            first_gradient, scale, first_logit, step, label, quality, classes, class_weights, focal, CLASS_LOSS, GAMMA
         )
 
 
@@ -207,8 +208,8 @@ def _plan(
     assigned: Assigned,
     class_weights: torch.Tensor | None,
     *,
-    levels: tuple[Any, ...],
-    class_loss: Any,
+    levels: tuple[Level, ...],
+    class_loss: ClassLoss,
     box_loss: str,
     distribution_gap: float,
     first_bin: float,

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from tridet_kernels.dense.locations import first_channel, is_channels_last, own_locations, plan_locations
+from tridet_kernels.dense.locations import Level, block_locations, first_channel, is_channels_last, plan_locations
 from tridet_kernels.runtime.launch import kernel, warps
 
 
@@ -24,17 +24,6 @@ class Sides(NamedTuple):
     distances: tl.tensor  # [N, 4] in strides, counted from the first bin
     p: tl.tensor  # [N, 4, bins]: each side's softmax
     log_p: tl.tensor
-
-
-class _Shape(NamedTuple):
-    """A `Level` whose place in the image does not matter."""
-
-    height: int
-    width: int
-    step_y: int = 1
-    step_x: int = 1
-    offset: float = 0.0
-    unit: float = 1.0
 
 
 @triton.jit
@@ -83,7 +72,7 @@ def expected_distances_kernel(
     LOCATIONS: tl.constexpr,
 ) -> None:
     """out[side] = first_bin + the sum over k of k * softmax(distances[side])[k]."""
-    at = own_locations(pyramid, blocks, length, LOCATIONS)
+    at = block_locations(pyramid, blocks, length, LOCATIONS)
     sides = load_sides(distances, at, at.exists, BINS, CHANNELS_LAST)
     first, _ = first_channel(out, at, 4, True)
     tl.store(first[:, None] + tl.arange(0, 4)[None, :], sides.distances + first_bin, at.exists[:, None])
@@ -92,12 +81,12 @@ def expected_distances_kernel(
 def expected_distances(
     out: Sequence[torch.Tensor],
     distances: Sequence[torch.Tensor],
-    levels: tuple[Any, ...] | None = None,
+    levels: tuple[Level, ...] | None = None,
     *,
     first_bin: float,
 ) -> None:
     """Fill per-level maps; or, given the `levels`, one [B, L, 4]."""
-    levels = levels or tuple([_Shape(level.shape[2] if level.dim() == 4 else 1, level.shape[-1]) for level in out])
+    levels = levels or tuple([Level(level.shape[2] if level.dim() == 4 else 1, level.shape[-1]) for level in out])
     images, channels = distances[0].shape[:2]
     block = locations_per_program(channels // 4)
     pyramid, blocks, length = plan_locations(levels, block)

@@ -11,10 +11,10 @@ import triton.language as tl
 
 from tridet_kernels.boxes.box_math import as_rows, load_box
 from tridet_kernels.dense.locations import (
+    block_locations,
     centerness,
     is_central,
     is_inside,
-    own_locations,
     plan_locations,
     side_distances,
 )
@@ -44,7 +44,7 @@ def ranges_of(levels: tuple[Any, ...]) -> Ranges:
 
 
 @triton.jit
-def _worthwhile_rows(
+def _candidate_rows(
     boxes: tl.tensor,
     labels: tl.tensor,
     start: tl.tensor,
@@ -58,8 +58,9 @@ def _worthwhile_rows(
     x1, y1, x2, y2 = load_box(boxes + row * 4, row < count)
     is_region = tl.load(labels + row, row < count, 0) == IGNORED
     longest = tl.maximum(x2 - x1, y2 - y1)  # the largest distance from inside is between half of this and all of it
-    reaches = (y1 < tl.max(at.y)) & (y2 > tl.min(at.y))
-    return tl.where((row < count) & reaches & (is_region | ((longest >= lower) & (longest * 0.5 <= upper))), row, count)
+    in_range = (longest >= lower) & (longest * 0.5 <= upper)
+    overlaps = (y1 < tl.max(at.y)) & (y2 > tl.min(at.y))
+    return tl.where((row < count) & overlaps & (is_region | in_range), row, count)
 
 
 @triton.jit
@@ -76,8 +77,8 @@ def choose_boxes(
     last_label = tl.zeros(at.x.shape, tl.int64)
     contested = claims > 0
     for start in range(0, count, BOXES):
-        worthwhile = _worthwhile_rows(boxes, labels, start, count, at, lower, upper)
-        index = tl.min(worthwhile)
+        candidates = _candidate_rows(boxes, labels, start, count, at, lower, upper)
+        index = tl.min(candidates)
         while index < count:
             box = load_box(boxes + index * 4, index < count)
             label = tl.load(labels + index)
@@ -95,7 +96,7 @@ def choose_boxes(
             contested |= claimed & (claims > 0) & (label != last_label)
             claims += claimed.to(tl.int32)
             last_label = tl.where(claimed, label, last_label)
-            index = tl.min(tl.where(worthwhile > index, worthwhile, count))
+            index = tl.min(tl.where(candidates > index, candidates, count))
     return tl.where(at.exists, chosen, BACKGROUND), claims, contested
 
 
@@ -113,7 +114,7 @@ def fcos_assign_kernel(
     CLOSED: tl.constexpr,
 ) -> None:
     """A location takes the smallest box that it is inside, near the centre of, and on the level for."""
-    at = own_locations(pyramid, blocks, length, LOCATIONS)
+    at = block_locations(pyramid, blocks, length, LOCATIONS)
     boxes += at.image * rows * 4
     labels += at.image * rows
     chosen, claims, contested = choose_boxes(boxes, labels, box_count(counts, at.image, rows), at, ranges, CLOSED)

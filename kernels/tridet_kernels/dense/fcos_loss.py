@@ -17,14 +17,15 @@ from tridet_kernels.boxes.box_math import as_rows, iou_loss, load_box
 from tridet_kernels.dense.background import background_gradients, background_sums
 from tridet_kernels.dense.class_loss import class_corrections, correct_class_gradients
 from tridet_kernels.dense.fcos_assign import LOCATIONS, choose_boxes, ranges_of
-from tridet_kernels.dense.focal_math import binary_cross_entropy, focal_arguments
+from tridet_kernels.dense.focal_math import ClassLoss, binary_cross_entropy, focal_arguments
 from tridet_kernels.dense.locations import (
+    Level,
     around_origin,
     as_head,
+    block_locations,
     centerness,
     first_channel,
     is_channels_last,
-    own_locations,
     plan_locations,
     side_distances,
 )
@@ -39,13 +40,13 @@ def _box_loss(
     distances: tl.tuple,
     at: tl.tuple,
     positive: tl.tensor,
-    wanted: tl.tuple,
+    true_sides: tl.tuple,
     KIND: tl.constexpr,
     CHANNELS_LAST: tl.constexpr,
 ) -> tl.tuple:
     """The loss, and its gradient in the predicted box, which is in pixels around its location."""
     predicted = load_four(pick(distances, at.level), at.image, 0, at.cell, at.cells, positive, 4, CHANNELS_LAST)
-    return iou_loss(around_origin(predicted, at.unit), around_origin(wanted, 1.0), 1e-7, KIND)
+    return iou_loss(around_origin(predicted, at.unit), around_origin(true_sides, 1.0), 1e-7, KIND)
 
 
 @triton.jit
@@ -79,7 +80,7 @@ def fcos_loss_kernel(
     CLOSED: tl.constexpr,
 ) -> None:
     """Sums over a block's positives: focal loss, IoU loss (by center-ness if WEIGHTED), center-ness cross-entropy."""
-    at = own_locations(pyramid, blocks, length, LOCATIONS)
+    at = block_locations(pyramid, blocks, length, LOCATIONS)
     boxes += at.image * rows * 4
     labels += at.image * rows
     count = box_count(counts, at.image, rows)
@@ -87,16 +88,16 @@ def fcos_loss_kernel(
     tl.store(box_index + at.position, chosen, at.exists)
     positive = chosen >= 0
     label = tl.load(labels + chosen, positive, chosen)
-    wanted = side_distances(load_box(boxes + chosen * 4, positive), at)
-    quality = centerness(wanted)
+    true_sides = side_distances(load_box(boxes + chosen * 4, positive), at)
+    quality = centerness(true_sides)
 
     weight = tl.where(positive, quality if WEIGHTED else 1.0, 0.0)
-    box_loss, _ = _box_loss(distances, at, positive, wanted, BOX_LOSS, DISTANCES_LAST)
+    box_loss, _ = _box_loss(distances, at, positive, true_sides, BOX_LOSS, DISTANCES_LAST)
     centerness_loss = tl.zeros_like(quality)
     if centerness_logits is not None:
         centerness_loss, _ = _centerness_loss(centerness_logits, at, positive, quality)
-    own_logits, step = first_channel(logits, at, classes, LOGITS_LAST)
-    class_sum = class_corrections(own_logits, step, label, quality, classes, None, focal, "focal", GAMMA)
+    first_logit, step = first_channel(logits, at, classes, LOGITS_LAST)
+    class_sum = class_corrections(first_logit, step, label, quality, classes, None, focal, "focal", GAMMA)
 
     class_sum += nan_if_unknown(labels, count, classes, tl.program_id(0) % blocks == 0)
     box_sum = tl.sum(tl.where(positive, box_loss * weight, 0.0))
@@ -132,31 +133,31 @@ def fcos_loss_backward_kernel(
     LOGITS_LAST: tl.constexpr,
     DISTANCES_LAST: tl.constexpr,
 ) -> None:
-    """Each gradient is upstream / divisor times its loss's slope at a positive, and 0 elsewhere."""
-    at = own_locations(pyramid, blocks, length, LOCATIONS)
+    """At a positive, each loss's gradient is scaled by upstream / divisor. Elsewhere it is 0."""
+    at = block_locations(pyramid, blocks, length, LOCATIONS)
     chosen = tl.load(box_index + at.position, at.exists, BACKGROUND)
     positive = chosen >= 0
     row = at.image * rows + chosen
     label = tl.load(labels + row, positive, chosen)
-    wanted = side_distances(load_box(boxes + row * 4, positive), at)
-    quality = centerness(wanted)
+    true_sides = side_distances(load_box(boxes + row * 4, positive), at)
+    quality = centerness(true_sides)
 
     if distance_gradients is not None:
-        _, by_box = _box_loss(distances, at, positive, wanted, BOX_LOSS, DISTANCES_LAST)
+        _, by_box = _box_loss(distances, at, positive, true_sides, BOX_LOSS, DISTANCES_LAST)
         weight = sum_gradient(upstream, divisors, 1) * at.unit * (quality if WEIGHTED else 1.0)
         by_distance = tl.where(positive[:, None], as_rows(around_origin(by_box, weight)), 0.0)
         sides, side_step = first_channel(distance_gradients, at, 4, DISTANCES_LAST)
         tl.store(sides[:, None] + tl.arange(0, 4)[None, :] * side_step, by_distance, at.exists[:, None])
     if centerness_gradients is not None:
-        _, slope = _centerness_loss(centerness_logits, at, positive, quality)
+        _, gradient = _centerness_loss(centerness_logits, at, positive, quality)
         pointers, _ = first_channel(centerness_gradients, at, 1, False)
-        tl.store(pointers, tl.where(positive, slope * sum_gradient(upstream, divisors, 2), 0.0), at.exists)
+        tl.store(pointers, tl.where(positive, gradient * sum_gradient(upstream, divisors, 2), 0.0), at.exists)
     if logit_gradients is not None:
-        own_logits, step = first_channel(logits, at, classes, LOGITS_LAST)
-        own_gradients, _ = first_channel(logit_gradients, at, classes, LOGITS_LAST)
+        first_logit, step = first_channel(logits, at, classes, LOGITS_LAST)
+        first_gradient, _ = first_channel(logit_gradients, at, classes, LOGITS_LAST)
         scale = sum_gradient(upstream, divisors, 0)
         correct_class_gradients(
-            own_gradients, scale, own_logits, step, label, quality, classes, None, focal, "focal", GAMMA
+            first_gradient, scale, first_logit, step, label, quality, classes, None, focal, "focal", GAMMA
         )
 
 
@@ -167,8 +168,8 @@ def _plan(
     boxes: torch.Tensor,
     labels: torch.Tensor,
     *,
-    levels: tuple[Any, ...],
-    class_loss: Any,
+    levels: tuple[Level, ...],
+    class_loss: ClassLoss,
     box_loss: str,
     weighted: bool,
     **_: object,

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tridet_kernels.dense.focal_math import focal_arguments, soft_focal
+from tridet_kernels.dense.focal_math import ClassLoss, focal_arguments, soft_focal
 from tridet_kernels.dense.targets import BACKGROUND
 from tridet_kernels.primitives.sums import compact_upstream, reduction_scale
 from tridet_kernels.runtime.launch import Gradients, cdiv, kernel, warps
@@ -44,7 +44,7 @@ def focal_loss_kernel(
     GAMMA: tl.constexpr,
     REDUCED: tl.constexpr,
 ) -> None:
-    """losses = weight * (1 - p_t)^gamma * cross-entropy. If REDUCED, each program stores the sum of its own."""
+    """losses = weight * (1 - p_t)^gamma * cross-entropy. If REDUCED, each program stores its block's sum."""
     first = tl.program_id(0).to(tl.int64) * BLOCK
     index = first + tl.arange(0, BLOCK)
     for full in tl.static_range(2):  # compiles the body with and without a mask; one of the two runs
@@ -72,7 +72,7 @@ def focal_loss_backward_kernel(
     GAMMA: tl.constexpr,
     UNIFORM: tl.constexpr,
 ) -> None:
-    """Each gradient is `upstream` times the loss's slope, which is computed again."""
+    """The loss's gradients are computed from the inputs again, and scaled by `upstream`."""
     first = tl.program_id(0).to(tl.int64) * BLOCK
     index = first + tl.arange(0, BLOCK)
     for full in tl.static_range(2):
@@ -87,7 +87,7 @@ def focal_loss_backward_kernel(
                 tl.store(target_gradients + index, by_target * weight, mask)
 
 
-def _shared_arguments(logits: torch.Tensor, targets: torch.Tensor, loss: Any, reduction: str) -> dict[str, Any]:
+def _shared_arguments(logits: torch.Tensor, targets: torch.Tensor, loss: ClassLoss, reduction: str) -> dict[str, Any]:
     labelled = targets.dim() < logits.dim()
     return {
         "count": logits.numel(),
@@ -98,7 +98,7 @@ def _shared_arguments(logits: torch.Tensor, targets: torch.Tensor, loss: Any, re
 
 
 def focal_loss(
-    out: torch.Tensor, logits: torch.Tensor, targets: torch.Tensor, *, loss: Any, reduction: str, **_: object
+    out: torch.Tensor, logits: torch.Tensor, targets: torch.Tensor, *, loss: ClassLoss, reduction: str, **_: object
 ) -> None:
     programs = cdiv(logits.numel(), BLOCK.value)
     reduced = reduction != "none"
@@ -116,7 +116,7 @@ def focal_loss_backward(
     logits: torch.Tensor,
     targets: torch.Tensor,
     *,
-    loss: Any,
+    loss: ClassLoss,
     reduction: str,
     **_: object,
 ) -> None:

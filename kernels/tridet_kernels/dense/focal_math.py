@@ -1,13 +1,13 @@
-"""Sigmoid losses and their slopes, in float32, finite for every finite logit."""
+"""Sigmoid losses and their gradients, in float32, finite for every finite logit."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import triton
 import triton.language as tl
 
-LEAST_MISS = tl.constexpr(1e-30)  # keeps the slope of miss^gamma finite
+LEAST_MISS = tl.constexpr(1e-30)  # keeps the gradient of miss^gamma finite
 
 
 class Focal(NamedTuple):
@@ -18,7 +18,16 @@ class Focal(NamedTuple):
     gamma: float
 
 
-def focal_arguments(loss: Any, scale: float = 1.0) -> dict[str, Any]:
+class ClassLoss(Protocol):
+    """As in `tridet.core.dense_config`."""
+
+    kind: str
+    positive_weight: float
+    background_weight: float
+    gamma: float
+
+
+def focal_arguments(loss: ClassLoss, scale: float = 1.0) -> dict[str, Any]:
     """A `ClassLoss` as a kernel's `focal` and `GAMMA`. The latter is None unless gamma has a shorter formula."""
     return {
         "focal": Focal(loss.positive_weight * scale, loss.background_weight * scale, loss.gamma),
@@ -57,38 +66,38 @@ def sigmoids(logit: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def binary_cross_entropy(logit: tl.tensor, target: tl.tensor) -> tl.tuple:
-    """The loss and its slope."""
+    """The loss and its gradient."""
     p, not_p, loss_if_one, loss_if_zero = sigmoids(logit)
     return target * loss_if_one + (1 - target) * loss_if_zero, (1 - target) * p - target * not_p
 
 
 @triton.jit
 def background_focal(logit: tl.tensor, gamma: tl.tensor, GAMMA: tl.constexpr) -> tl.tuple:
-    """-p^gamma log(1 - p), the unweighted loss for target 0, and its slope. For target 1, negate logit and slope."""
+    """-p^gamma log(1 - p), the loss for target 0, and its gradient. For target 1, negate the logit and the gradient."""
     p, not_p, loss_if_one, loss_if_zero = sigmoids(logit)
     if GAMMA == 0:
         loss = loss_if_zero
-        slope = p
+        gradient = p
     else:
         modulation = p * p if GAMMA == 2 else tl.exp(-gamma * loss_if_one)
         loss = modulation * loss_if_zero
-        slope = modulation * (p + gamma * not_p * loss_if_zero)
-    return loss, slope
+        gradient = modulation * (p + gamma * not_p * loss_if_zero)
+    return loss, gradient
 
 
 @triton.jit
 def quality_focal(logit: tl.tensor, target: tl.tensor) -> tl.tuple:
-    """(target - p)^2 times the cross-entropy, and its slope."""
+    """(target - p)^2 times the cross-entropy, and its gradient."""
     p, not_p, _, _ = sigmoids(logit)
-    entropy, error = binary_cross_entropy(logit, target)  # the slope of the cross-entropy is p - target
+    entropy, error = binary_cross_entropy(logit, target)  # the gradient of the cross-entropy is p - target
     return error * error * entropy, error * (error * error + 2 * p * not_p * entropy)
 
 
 @triton.jit
 def soft_focal(logit: tl.tensor, target: tl.tensor, focal: tl.tuple, GAMMA: tl.constexpr) -> tl.tuple:
-    """Focal loss for a target from 0 to 1, and its slopes in the logit and in the target."""
+    """Focal loss for a target from 0 to 1, and its gradients in the logit and in the target."""
     p, not_p, _, _ = sigmoids(logit)
-    entropy, entropy_slope = binary_cross_entropy(logit, target)
+    entropy, entropy_gradient = binary_cross_entropy(logit, target)
     miss = target * not_p + (1 - target) * p  # the probability given to the wrong answer
     if GAMMA == 2:
         modulation = miss * miss
@@ -98,9 +107,9 @@ def soft_focal(logit: tl.tensor, target: tl.tensor, focal: tl.tuple, GAMMA: tl.c
         modulation = tl.exp2(focal.gamma * tl.log2(miss))
         by_miss = focal.gamma * modulation * (entropy / miss)
     weight = target * focal.positive_weight + (1 - target) * focal.background_weight
-    weight_slope = focal.positive_weight - focal.background_weight
+    weight_gradient = focal.positive_weight - focal.background_weight
     return (
         weight * modulation * entropy,
-        weight * (modulation * entropy_slope + by_miss * (1 - 2 * target) * p * not_p),
-        weight * (by_miss * (not_p - p) - modulation * logit) + weight_slope * modulation * entropy,
+        weight * (modulation * entropy_gradient + by_miss * (1 - 2 * target) * p * not_p),
+        weight * (by_miss * (not_p - p) - modulation * logit) + weight_gradient * modulation * entropy,
     )

@@ -22,7 +22,7 @@ def group_rows_kernel(
     rows: tl.int32,
     fractions_of: tl.tuple,  # the width and height, if `boxes` are centres and sizes as fractions of those; else None
 ) -> None:
-    """starts[b] = the number of rows of lower images. Image b's own rows follow from there, in their order."""
+    """starts[b] = the number of rows of lower images. Image b's rows follow from there, in their order."""
     image = tl.program_id(0)
     end = tl.zeros((), tl.int32)
     for first in range(0, rows, BLOCK):
@@ -32,21 +32,21 @@ def group_rows_kernel(
     axis = tl.arange(0, 2)[None, :]
     for first in range(0, rows, BLOCK):
         row = first + tl.arange(0, BLOCK)
-        own = (row < rows) & (tl.load(image_index + row, row < rows, 0).to(tl.int64) == image)
-        place = (end + tl.cumsum(own.to(tl.int32), 0) - 1).to(tl.int64)
+        in_image = (row < rows) & (tl.load(image_index + row, row < rows, 0).to(tl.int64) == image)
+        place = (end + tl.cumsum(in_image.to(tl.int32), 0) - 1).to(tl.int64)
         source = boxes + row[:, None].to(tl.int64) * 4 + axis
-        near = tl.load(source, own[:, None]).to(tl.float32)
-        far = tl.load(source + 2, own[:, None]).to(tl.float32)
+        near = tl.load(source, in_image[:, None]).to(tl.float32)
+        far = tl.load(source + 2, in_image[:, None]).to(tl.float32)
         if fractions_of is not None:
             extent = tl.where(axis == 0, fractions_of[0], fractions_of[1])
             centre = near * extent
             half = far * extent * 0.5
             near = centre - half
             far = centre + half
-        tl.store(out.boxes + place[:, None] * 4 + axis, near, own[:, None])
-        tl.store(out.boxes + place[:, None] * 4 + axis + 2, far, own[:, None])
-        tl.store(out.labels + place, tl.load(labels + row, own).to(tl.int64), own)
-        end += tl.sum(own.to(tl.int32))
+        tl.store(out.boxes + place[:, None] * 4 + axis, near, in_image[:, None])
+        tl.store(out.boxes + place[:, None] * 4 + axis + 2, far, in_image[:, None])
+        tl.store(out.labels + place, tl.load(labels + row, in_image).to(tl.int64), in_image)
+        end += tl.sum(in_image.to(tl.int32))
     tl.store(out.ends + image, end)
 
 

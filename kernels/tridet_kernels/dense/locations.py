@@ -7,13 +7,24 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from tridet_kernels.primitives.levels import count_blocks, floats, locate, map_offset, pick
+
+
+class Level(NamedTuple):
+    """The leading fields of `tridet.core.levels.Level`. The defaults serve where a level's place does not matter."""
+
+    height: int
+    width: int
+    step_y: int = 1
+    step_x: int = 1
+    offset: float = 0.0
+    unit: float = 1.0
 
 
 class Pyramid(NamedTuple):
@@ -44,7 +55,7 @@ class Locations(NamedTuple):
 
 
 @functools.lru_cache(256)
-def plan_locations(levels: tuple[Any, ...], block: int) -> tuple[Pyramid, int, int]:
+def plan_locations(levels: tuple[Level, ...], block: int) -> tuple[Pyramid, int, int]:
     """The `Level`s as a pyramid, its blocks per image, and its locations per image."""
     pyramid = Pyramid(
         heights=floats(level.height for level in levels),
@@ -89,7 +100,7 @@ def locations_at(
 
 
 @triton.jit
-def own_locations(pyramid: tl.tuple, blocks: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+def block_locations(pyramid: tl.tuple, blocks: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     """This program's block, in a grid of `blocks` programs an image."""
     image = (tl.program_id(0) // blocks).to(tl.int64)
     level, first, cells, before = locate(tl.program_id(0) % blocks, pyramid.heights, pyramid.widths, 1, BLOCK)

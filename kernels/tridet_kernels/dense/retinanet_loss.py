@@ -17,7 +17,7 @@ from tridet_kernels.boxes.box_coding import decode, decode_backward, encode, smo
 from tridet_kernels.boxes.box_math import as_rows, iou_loss, load_rows
 from tridet_kernels.dense.background import background_gradients, background_sums
 from tridet_kernels.dense.class_loss import class_corrections, correct_class_gradients
-from tridet_kernels.dense.focal_math import focal_arguments
+from tridet_kernels.dense.focal_math import ClassLoss, focal_arguments
 from tridet_kernels.dense.locations import as_head, is_channels_last
 from tridet_kernels.dense.targets import BACKGROUND, box_count, nan_if_unknown
 from tridet_kernels.primitives.levels import (
@@ -35,16 +35,16 @@ from tridet_kernels.runtime.launch import Gradients, Results, kernel, warps
 
 @triton.jit
 def _box_loss(deltas: tl.tuple, anchor: tl.tuple, box: tl.tuple, weights: tl.tuple, KIND: tl.constexpr) -> tl.tuple:
-    """[N] losses and their [N, 4] slopes."""
+    """[N] losses and their [N, 4] gradients."""
     if KIND == "l1" or KIND == "smooth_l1":
         error = as_rows(deltas) - as_rows(encode(box, anchor, weights))
-        sides, slopes = smooth_l1(error, 0.0 if KIND == "l1" else 1.0)
+        sides, gradients = smooth_l1(error, 0.0 if KIND == "l1" else 1.0)
         loss = tl.sum(sides, 1)
     else:
         predicted = decode(deltas, anchor, weights)
         loss, by_box = iou_loss(predicted, box, 1e-7, KIND)
-        slopes = as_rows(decode_backward(by_box, predicted, deltas, anchor, weights))
-    return loss, slopes
+        gradients = as_rows(decode_backward(by_box, predicted, deltas, anchor, weights))
+    return loss, gradients
 
 
 @triton.jit
@@ -99,8 +99,8 @@ def retinanet_loss_kernel(
 
         offset = map_offset(image, rank * classes, cell, cells, per_cell * classes, LOGITS_LAST)
         step = 1 if LOGITS_LAST else cells
-        own_logits = pick(logits, level) + offset
-        class_sum += class_corrections(own_logits, step, label, 1.0, classes, None, focal, "focal", GAMMA)
+        first_logit = pick(logits, level) + offset
+        class_sum += class_corrections(first_logit, step, label, 1.0, classes, None, focal, "focal", GAMMA)
     store_partials(partials, tl.program_id(0), (class_sum, positives, box_sum))
 
 
@@ -131,7 +131,7 @@ def retinanet_loss_backward_kernel(
     LOGITS_LAST: tl.constexpr,
     DELTAS_LAST: tl.constexpr,
 ) -> None:
-    """Each gradient is the image's weight * upstream / divisor * its loss's slope at a positive, and 0 elsewhere."""
+    """At a positive, each loss's gradient is scaled by the image's weight * upstream / divisor. Elsewhere it is 0."""
     image = (tl.program_id(0) // blocks).to(tl.int64)
     level, cell, rank, cells, index = locate_anchors(tl.program_id(0) % blocks, heights, widths, per_cell)
     row, label = _matched(matches + image * length + index, labels, cell < cells, image, rows)
@@ -143,15 +143,15 @@ def retinanet_loss_backward_kernel(
     if tl.max((label != BACKGROUND).to(tl.int32)) > 0:
         predicted = load_four(pick(deltas, level), image, rank * 4, cell, cells, positive, per_cell * 4, DELTAS_LAST)
         anchor = load_rows(anchors, index, positive)
-        _, slopes = _box_loss(predicted, anchor, load_rows(boxes, row, positive), weights, BOX_LOSS)
-        by_delta = tl.where(positive[:, None], slopes * box_scale, 0.0)
+        _, gradients = _box_loss(predicted, anchor, load_rows(boxes, row, positive), weights, BOX_LOSS)
+        by_delta = tl.where(positive[:, None], gradients * box_scale, 0.0)
         if logit_gradients is not None:
             offset = map_offset(image, rank * classes, cell, cells, per_cell * classes, LOGITS_LAST)
             step = 1 if LOGITS_LAST else cells
-            own_logits = pick(logits, level) + offset
-            own_gradients = pick(logit_gradients, level) + offset
+            first_logit = pick(logits, level) + offset
+            first_gradient = pick(logit_gradients, level) + offset
             correct_class_gradients(
-                own_gradients, class_scale, own_logits, step, label, 1.0, classes, None, focal, "focal", GAMMA
+                first_gradient, class_scale, first_logit, step, label, 1.0, classes, None, focal, "focal", GAMMA
             )
     if delta_gradients is not None:
         channel = rank[:, None] * 4 + tl.arange(0, 4)[None, :]
@@ -167,7 +167,7 @@ def _plan(
     boxes: torch.Tensor,
     labels: torch.Tensor,
     *,
-    class_loss: Any,
+    class_loss: ClassLoss,
     box_loss: str,
     weights: tuple[float, ...],
 ) -> tuple[int, dict[str, Any]]:

@@ -54,7 +54,7 @@ def test_a_crowd_of_whole_pixel_boxes_equals_the_reference(name, seed, backend, 
     heads = heads_of(s)
     boxes, labels, counts = s.targets(5)
     boxes = (boxes / 4).round() * 4
-    boxes[0, 5] = boxes[0, 1]  # every bid of these two ties
+    boxes[0, 5] = boxes[0, 1]  # these two tie in every conflict
     labels[0, 5] = labels[0, 1]
     boxes[1, 0] = boxes.new_tensor([-30, -20, 18, 22])
     boxes[1, 1] = boxes.new_tensor([33, 9, 35, 12])

@@ -1,7 +1,7 @@
 """The class loss of a pyramid with no one-hot tensor: all logits as background, then the positives corrected.
 
 On a CPU, mapping a fresh tensor costs more than the arithmetic that fills it. So the losses are computed in chunks
-that stay in the cache, along with their slopes, and the gradient is the only large tensor made.
+that stay in the cache, along with their gradients, so only one large tensor is made.
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ def _softplus(logits: Tensor) -> Tensor:
     return torch.maximum(logits, logits.new_zeros(())) + torch.addcdiv(rounded.log(), lost, rounded)
 
 
-def _loss_and_slope(logits: Tensor, gamma: float, class_weights: Tensor | None) -> tuple[Tensor, Tensor]:
-    """-p^gamma log(1 - p), and its slope gamma (1 - p) loss + p^gamma p, for [..., classes, cells] logits."""
+def _loss_and_gradient(logits: Tensor, gamma: float, class_weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    """-p^gamma log(1 - p), and its gradient gamma (1 - p) loss + p^gamma p, for [..., classes, cells] logits."""
     p = logits.sigmoid()
     modulation = p.pow(gamma) if class_weights is None else p.pow(gamma) * class_weights[:, None]
     loss = _softplus(logits) * modulation
@@ -45,7 +45,7 @@ class _Background(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(logits, labels, class_weights)
         ctx.gamma = gamma
-        ctx.slopes = torch.empty_like(logits)
+        ctx.gradients = torch.empty_like(logits)
         sums = logits.new_empty(labels.shape)
         images, anchors, classes, cells = logits.shape
         cell_step = max(1, CHUNK * torch.get_num_threads() // (anchors * classes))
@@ -53,19 +53,19 @@ class _Background(torch.autograd.Function):
         for image in range(0, images, image_step):
             for cell in range(0, cells, cell_step):
                 chunk = (slice(image, image + image_step), ..., slice(cell, cell + cell_step))
-                losses, ctx.slopes[chunk] = _loss_and_slope(logits[chunk], gamma, class_weights)
+                losses, ctx.gradients[chunk] = _loss_and_gradient(logits[chunk], gamma, class_weights)
                 sums[chunk] = losses.sum(2, keepdim=True)
         return sums, logits.gather(2, labels)
 
     @staticmethod
-    def backward(ctx: Any, by_sums: Tensor, by_label_logits: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, sum_gradients: Tensor, label_gradients: Tensor) -> tuple[Tensor | None, ...]:
         logits, labels, class_weights = ctx.saved_tensors
-        if ctx.slopes is None or torch.is_grad_enabled():  # a retained graph's second pass, or a second derivative
-            gradient = _loss_and_slope(logits, ctx.gamma, class_weights)[1] * by_sums
+        if ctx.gradients is None or torch.is_grad_enabled():  # a retained graph's second pass, or a second derivative
+            gradient = _loss_and_gradient(logits, ctx.gamma, class_weights)[1] * sum_gradients
         else:
-            gradient = ctx.slopes.mul_(by_sums)
-        ctx.slopes = None
-        return gradient.scatter_add_(2, labels, by_label_logits), None, None, None
+            gradient = ctx.gradients.mul_(sum_gradients)
+        ctx.gradients = None
+        return gradient.scatter_add_(2, labels, label_gradients), None, None, None
 
 
 def sum_class_losses(
@@ -83,8 +83,8 @@ def sum_class_losses(
     columns = labels.clamp(0, classes - 1)
     sums = []
     label_logits = []
-    for level, own in zip(maps, columns.split([anchors * level.shape[3] for level in maps], 1)):
-        by_anchor = own.unflatten(1, (-1, 1, anchors)).transpose(1, 3)
+    for level, level_labels in zip(maps, columns.split([anchors * level.shape[3] for level in maps], 1)):
+        by_anchor = level_labels.unflatten(1, (-1, 1, anchors)).transpose(1, 3)
         level_sums, level_logits = _Background.apply(level, by_anchor, loss.gamma, class_weights)
         sums.append(level_sums.transpose(1, 3).flatten(1))
         label_logits.append(level_logits.transpose(1, 3).flatten(1))

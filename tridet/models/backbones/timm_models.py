@@ -1,7 +1,7 @@
 """timm's classifiers as backbones.
 
 They differ in layout, in the sizes that they take and in which layers feed which map, and declare little of it. So each
-is run once on blank images, and what is found out is kept for the rest of the process.
+is run once on blank images, and what that shows is kept for the rest of the process.
 """
 
 from __future__ import annotations
@@ -9,21 +9,20 @@ from __future__ import annotations
 import difflib
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-if TYPE_CHECKING:
-    from tridet.models.config import ModelConfig
+from tridet.models.backbones.backbone import Backbone, BuildOptions
 
 PREFIX = "timm/"
 _STRIDES = (2, 4, 8, 16, 32)  # at which the stem and each of four stages end
 _NEEDED = (8, 16, 32)
 _TRIAL_SIZES = ((96, 160), (128, 64))  # no side of a map equals another, so its layout shows in its shape
 _SMALLEST = 32
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
 _STEM_NAMES = ("stem", "patch_embed")  # for a model that has no map at stride 2
 
 
@@ -43,7 +42,7 @@ class TimmBody(nn.Module):
 
     def _frozen_norms(self) -> list[nn.Module]:
         """They are kept in evaluation mode, and not replaced, since timm's also hold activations and hooks."""
-        return [part for part in self.net.modules() if self.frozen_norm and isinstance(part, _BatchNorm)]
+        return [part for part in self.net.modules() if self.frozen_norm and isinstance(part, _BATCH_NORMS)]
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -52,7 +51,7 @@ class TimmBody(nn.Module):
         return self
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        for part in self._caching:  # timm empties these in training, but a moving average changes without it
+        for part in self._caching:  # timm empties these in training, but an EMA's weights change without it
             part.attention_bias_cache = {}  # type: ignore[assignment]
         maps = self.net(images)
         return {
@@ -61,48 +60,22 @@ class TimmBody(nn.Module):
         }
 
 
-@dataclass(frozen=True, kw_only=True)
-class TimmModel:
-    """What running one of timm's models showed."""
-
-    name: str  # timm's own
-    options: Mapping[str, Any]  # of `timm.create_model`
-    channels_last: bool
-    smallest_side: int
-    mean: tuple[float, float, float]
-    std: tuple[float, float, float]
-    # For each map that a pyramid can use:
-    outputs: tuple[int, ...]  # its place among the model's results
-    strides: tuple[int, ...]
-    channels: tuple[int, ...]
-    feeding: tuple[frozenset[str], ...]  # the parameters that it depends on
-    stages: tuple[frozenset[str], ...]  # the parameters of each value of `frozen_stages`
-
-    def build(self, config: ModelConfig, maps: Sequence[int]) -> nn.Module:
-        net = _create(self.name, self.options)
-        # DistributedDataParallel would wait for the gradient of a parameter that feeds no map.
-        trained = frozenset().union(*(self.feeding[index] for index in maps)) - self.stages[config.frozen_stages]
-        for name, parameter in net.named_parameters():
-            parameter.requires_grad_(name in trained)
-        return TimmBody(net, [self.outputs[index] for index in maps], self.channels_last, config.frozen_norm)
-
-    def download(self) -> dict[str, Tensor]:
-        """The pretrained weights, under the classifier's names."""
-        otherwise = "Give the path of its weights file as the pretrained backbone, or train from scratch"
-        if not _import_timm().get_pretrained_cfg(self.name).has_weights:
-            raise ValueError(f"timm has no pretrained weights for {self.name}. {otherwise}")
-        logger = logging.getLogger("timm.models._builder")
-        logger.addFilter(_is_not_about_the_head)
-        try:
-            with torch.random.fork_rng([]), torch.device("cpu"):
-                net = _create(self.name, {**self.options, "pretrained": True})
-        except Exception as error:  # the errors of timm, of the hub's client and of whichever HTTP library that uses
-            raise OSError(
-                f"could not download the backbone {PREFIX}{self.name} ({type(error).__name__}). {otherwise}"
-            ) from error
-        finally:
-            logger.removeFilter(_is_not_about_the_head)
-        return {classifier_key(key): value for key, value in net.state_dict(prefix="net.").items()}
+def _download(name: str, options: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The pretrained weights, under the classifier's names."""
+    otherwise = "Give the path of its weights file as the pretrained backbone, or train from scratch"
+    if not _import_timm().get_pretrained_cfg(name).has_weights:
+        raise ValueError(f"timm has no pretrained weights for {name}. {otherwise}")
+    logger = logging.getLogger("timm.models._builder")
+    logger.addFilter(_is_not_about_the_head)
+    try:
+        with torch.random.fork_rng([]), torch.device("cpu"):
+            net = _create(name, {**options, "pretrained": True})
+    except Exception as error:  # the errors of timm, of the hub's client and of whichever HTTP library that uses
+        cause = type(error).__name__
+        raise OSError(f"could not download the backbone {PREFIX}{name} ({cause}). {otherwise}") from error
+    finally:
+        logger.removeFilter(_is_not_about_the_head)
+    return {_classifier_key(key): value for key, value in net.state_dict(prefix="net.").items()}
 
 
 def _is_not_about_the_head(record: logging.LogRecord) -> bool:
@@ -110,12 +83,12 @@ def _is_not_about_the_head(record: logging.LogRecord) -> bool:
     return not record.getMessage().startswith("Unexpected keys")
 
 
-def classifier_key(key: str) -> str:
+def _classifier_key(key: str) -> str:
     """A key of `TimmBody`, without the names of its own and timm's wrappers."""
     return key.removeprefix("net.").removeprefix("body.").removeprefix("model.")
 
 
-def examine(name: str) -> TimmModel:
+def examine(name: str) -> Backbone:
     """Run timm's model of this name, or refuse it with the cause. This downloads nothing and draws no random number."""
     timm = _import_timm()
     if not timm.is_model(name):
@@ -137,7 +110,7 @@ def examine(name: str) -> TimmModel:
         return _examine(name, published)
 
 
-def _examine(name: str, published: Any) -> TimmModel:
+def _examine(name: str, published: Any) -> Backbone:
     net, options = _with_every_stride(name, published.fixed_input_size)
     net.eval()
     declared = list(zip(net.feature_info.reduction(), net.feature_info.channels()))
@@ -153,7 +126,7 @@ def _examine(name: str, published: Any) -> TimmModel:
         return shapes == [(1, channels, height // stride, width // stride) for height, width in _TRIAL_SIZES]
 
     channels_last = fits(-1, channels_last=True)
-    outputs: list[int] = []
+    outputs: list[int] = []  # the places, among the model's results, of the maps that a pyramid can use
     for output, (stride, _) in reversed(list(enumerate(declared))):
         if stride < 4:
             break
@@ -165,18 +138,27 @@ def _examine(name: str, published: Any) -> TimmModel:
                 f"stride {stride} it gives {list(trials[0][output].shape)} for {list(_TRIAL_SIZES[0])} pixels"
             )
     feeding = [_feeding(net, level) for level in trials[0]]
-    return TimmModel(
-        name=name,
-        options=options,
-        channels_last=channels_last,
+    stages = _stages(net, {stride: names for (stride, _), names in zip(declared, feeding)})
+
+    def build(build_options: BuildOptions, maps: Sequence[int]) -> nn.Module:
+        fresh = _create(name, options)
+        chosen = [outputs[index] for index in maps]
+        # DistributedDataParallel would wait for the gradient of a parameter that feeds no map.
+        trained = frozenset().union(*(feeding[output] for output in chosen)) - stages[build_options.frozen_stages]
+        for key, parameter in fresh.named_parameters():
+            parameter.requires_grad_(key in trained)
+        return TimmBody(fresh, chosen, channels_last, build_options.frozen_norm)
+
+    return Backbone(
+        build=build,
+        strides=tuple(declared[output][0] for output in outputs),
+        channels=tuple(declared[output][1] for output in outputs),
+        weights=partial(_download, name, options),
+        classifier_key=_classifier_key,
         smallest_side=_SMALLEST if _takes(net, (_SMALLEST, _SMALLEST)) else min(map(min, _TRIAL_SIZES)),
         mean=tuple(published.mean),
         std=tuple(published.std),
-        outputs=tuple(outputs),
-        strides=tuple(declared[output][0] for output in outputs),
-        channels=tuple(declared[output][1] for output in outputs),
-        feeding=tuple(feeding[output] for output in outputs),
-        stages=_stages(net, {stride: names for (stride, _), names in zip(declared, feeding)}),
+        takes_norm_eps=False,
     )
 
 
@@ -231,7 +213,7 @@ def _feeding(net: nn.Module, level: Tensor) -> frozenset[str]:
 
 def _stages(net: nn.Module, feeding: Mapping[int, frozenset[str]]) -> tuple[frozenset[str], ...]:
     """Freezing n stages freezes what feeds the map of stride 2^n, as it does in a ResNet."""
-    stem = frozenset(name for name, _ in net.named_parameters() if classifier_key(name).startswith(_STEM_NAMES))
+    stem = frozenset(name for name, _ in net.named_parameters() if _classifier_key(name).startswith(_STEM_NAMES))
     stages: list[frozenset[str]] = [frozenset()]
     for stride in _STRIDES:
         names = feeding.get(stride, stem)

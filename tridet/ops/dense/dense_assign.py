@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -10,10 +11,11 @@ from torch import Tensor
 from tridet.core.dense_config import DenseConfig, DynamicK
 from tridet.core.levels import Level, count_locations
 from tridet.core.structures import Assignment, FlatTargets, TargetsLike
-from tridet.cpu.dense import dense_assign as cpu
+from tridet.cpu.dense.dense_assign import assign_image
 from tridet.ops.dense.inputs import HeadLike, Inputs, as_head, checked_inputs
 from tridet.ops.op import Op
 from tridet.reference.dense import dense_assign as reference
+from tridet.reference.dense.reach import Reach
 
 
 def _assignment(
@@ -29,7 +31,11 @@ def _assignment(
 
 
 _dense_assign = Op(
-    "dense.dense_assign.dense_assign", reference.dense_assign, _assignment, cpu=cpu.dense_assign, reads_values=True
+    "dense.dense_assign.dense_assign",
+    reference.dense_assign,
+    _assignment,
+    cpu=functools.partial(reference.dense_assign, assign_image=assign_image),
+    reads_values=True,
 )
 
 
@@ -38,7 +44,7 @@ def assign(inputs: Inputs, config: DenseConfig, objectness: Sequence[Tensor] = (
         [level.detach() for level in head] for head in (inputs.logits, inputs.distances, objectness)
     )
     bins = distances[0].shape[1] // 4
-    reach = (float(config.first_bin), float(config.first_bin + bins - 1)) if config.full_reach else None
+    reach = Reach(float(config.first_bin), float(config.first_bin + bins - 1)) if config.full_reach else None
     assigner = config.assigner
     # PyTorch 2.11 cannot compile `vars(assigner)`.
     options = {name: getattr(assigner, name) for name in type(assigner).__dataclass_fields__}

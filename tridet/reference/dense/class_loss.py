@@ -12,7 +12,7 @@ from tridet.core.dense_config import ClassLoss
 from tridet.core.structures import IGNORED
 from tridet.reference.dense.locations import as_rows
 
-LEAST_MISS = 1e-30  # keeps the slope of miss^gamma finite
+LEAST_MISS = 1e-30  # keeps the gradient of miss^gamma finite
 
 ClassSums = Callable[..., Tensor]  # `sum_class_losses`, or a faster form of it
 

@@ -1,4 +1,4 @@
-"""The losses of a dense head, given its assignment. Image b owns the boxes from `starts[b]` to `ends[b]`."""
+"""The losses of a dense head, given its assignment. Image b has the boxes from `starts[b]` to `ends[b]`."""
 
 from __future__ import annotations
 
@@ -26,16 +26,16 @@ def _any_unknown(labels: Tensor, starts: Tensor, ends: Tensor, classes: int) -> 
     return (before[ends] > before[starts]).any()
 
 
-def _distribution_loss(logits: Tensor, wanted: Tensor, gap: float) -> Tensor:
+def _distribution_loss(logits: Tensor, true_sides: Tensor, gap: float) -> Tensor:
     """Distribution focal loss (Li et al., 2020) of [..., 4, bins] logits, for [..., 4] distances in bins."""
-    below_last = wanted.clamp(0, logits.shape[-1] - 1 - gap)[..., None]
+    below_last = true_sides.clamp(0, logits.shape[-1] - 1 - gap)[..., None]
     lower = below_last.long()
     log_p = logits.log_softmax(-1)
     return -torch.lerp(log_p.gather(-1, lower), log_p.gather(-1, lower + 1), below_last - lower).mean((-2, -1))
 
 
-def _l1_loss(predicted: Tensor, wanted: Tensor, first: Level) -> Tensor:
-    left, top, right, bottom = (predicted - wanted).abs().unbind(-1)
+def _l1_loss(predicted: Tensor, true_sides: Tensor, first: Level) -> Tensor:
+    left, top, right, bottom = (predicted - true_sides).abs().unbind(-1)
     return ((left + right) / (first.width * first.step_x) + (top + bottom) / (first.height * first.step_y)) / 4
 
 
@@ -80,19 +80,19 @@ def dense_loss(
     weight = quality if box_weight == "quality" else positive
     if box_weight == "top_probability":
         weight = torch.where(positive, as_rows(logits, classes).detach().amax(2).sigmoid(), 0)
-    # Elsewhere than at the positives, harmless numbers stand in.
+    # Locations that are not positives get harmless numbers, so that they put no NaN into the gradients.
     outputs = torch.where(positive[..., None], as_rows(distances, distances[0].shape[1]), 1)
     strides = per_location(levels, "unit", boxes)[:, None]
     predicted = expected_distances([outputs.mT], first_bin=first_bin)[0].mT * strides
     at = points(levels, boxes)
     assigned = torch.where(positive[..., None], boxes[row * positive], 1)
-    wanted = side_distances(assigned, at)
+    true_sides = side_distances(assigned, at)
     losses = [iou_loss(at.repeat(1, 2) + around_origin(predicted), assigned, box_loss) + diverged]
     if outputs.shape[2] > 4:
-        in_bins = wanted / strides - first_bin
+        in_bins = true_sides / strides - first_bin
         losses.append(_distribution_loss(outputs.unflatten(2, (4, -1)), in_bins, distribution_gap))
     elif l1_loss:
-        losses.append(_l1_loss(predicted, wanted, levels[0]))
+        losses.append(_l1_loss(predicted, true_sides, levels[0]))
 
-    sums = [class_sum] + [(weight * own).sum() for own in losses]
+    sums = [class_sum] + [(weight * loss).sum() for loss in losses]
     return divide(sums, [class_count] + [weight.sum()] * len(losses), LEAST_DIVISOR)

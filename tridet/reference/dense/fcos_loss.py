@@ -37,8 +37,8 @@ def fcos_loss(
     targets = Targets(boxes, labels, counts)
     box_index = choose_boxes(targets, levels, closed)
     positive = box_index >= 0
-    wanted = distances_of(box_index, boxes, levels)
-    quality = centerness(wanted)
+    true_sides = distances_of(box_index, boxes, levels)
+    quality = centerness(true_sides)
 
     classes = logits[0].shape[1]
     class_sum = sum_class_losses(logits, labels_of(box_index, labels), quality, classes, class_loss).sum()
@@ -47,7 +47,7 @@ def fcos_loss(
     predicted = as_rows(distances, 4) * per_location(levels, "unit", boxes)[:, None]
     predicted = torch.where(positive[..., None], predicted, 1)
     weight = positive * quality if weighted else positive
-    box_sum = (weight * iou_loss(around_origin(predicted), around_origin(wanted), box_loss)).sum()
+    box_sum = (weight * iou_loss(around_origin(predicted), around_origin(true_sides), box_loss)).sum()
     if not centerness_logits:
         return divide([class_sum, box_sum], [positive.sum(), weight.sum()])
 

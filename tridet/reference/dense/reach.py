@@ -13,7 +13,10 @@ from torch import Tensor
 
 from tridet.core.levels import Level
 
-Reach = tuple[float, float]  # the distances of the first and the last bin, in strides
+
+class Reach(NamedTuple):
+    first_bin: float  # the distance that it stands for, in strides
+    last_bin: float
 
 
 class Extent(NamedTuple):
@@ -27,7 +30,7 @@ class Extent(NamedTuple):
 def extent_of(boxes: Tensor, levels: Sequence[Level], reach: Reach) -> Extent:
     strides = sorted(level.unit for level in levels)
     shorter, longer = (boxes[..., 2:] - boxes[..., :2]).aminmax(dim=-1)
-    span = 2 * reach[1] - 1  # in strides
+    span = 2 * reach.last_bin - 1  # in strides
     spanning_stride = torch.full_like(longer, strides[-1])
     for stride in reversed(strides):
         spanning_stride = torch.where(longer <= span * stride, stride, spanning_stride)
@@ -39,4 +42,4 @@ def reaches(distances: Tensor, strides: Tensor, extent: Extent, reach: Reach) ->
     """Whether [..., L, 4] distances lie within the bins. A box that is too long is left to the coarsest level."""
     nearest, farthest = distances.aminmax(dim=-1)
     last_resort = extent.too_long & (strides == strides.max())
-    return (nearest >= reach[0] * strides) & ((farthest <= reach[1] * strides) | last_resort)
+    return (nearest >= reach.first_bin * strides) & ((farthest <= reach.last_bin * strides) | last_resort)

@@ -46,8 +46,8 @@ def retinanet_loss(
     matched = boxes.gather(1, box_index.clamp(min=0)[..., None].expand(-1, -1, 4))
     matched = torch.where(positive[..., None], matched, anchors)
     if box_loss in ("l1", "smooth_l1"):
-        wanted = torch.where(positive[..., None], encode(matched, anchors, weights), 0).to(predicted.dtype)
-        box_losses = F.smooth_l1_loss(predicted, wanted, reduction="none", beta=float(box_loss != "l1")).sum(2)
+        true_deltas = torch.where(positive[..., None], encode(matched, anchors, weights), 0).to(predicted.dtype)
+        box_losses = F.smooth_l1_loss(predicted, true_deltas, reduction="none", beta=float(box_loss != "l1")).sum(2)
     else:
         box_losses = iou_loss(decode(predicted, anchors, weights), matched, box_loss)
     box_sums = torch.where(positive, box_losses, 0).sum(1)

@@ -1,8 +1,8 @@
 """What all assigners share. No matrix of boxes by locations is ever stored.
 
-A rule's kernel runs one program for each box. It adds a claim to each location that the box wants, and bids for the
-locations that the box may win in a conflict, both with integer atomics, so the order does not matter. A kernel by
-location then gives a location with one claim to that box, and one with several to the highest bid.
+A rule's kernel runs one program for each ground-truth box. It claims the box's positives, and enters a priority at each
+location that the box may win in a conflict. Both are integer atomics, so their order does not matter. A kernel by
+location then gives a location with one claim to that box, and one with several to the box of highest priority.
 """
 
 from __future__ import annotations
@@ -16,7 +16,14 @@ import triton.language as tl
 from tridet_kernels.boxes.box_math import area, load_box, load_rows, penalised_iou
 from tridet_kernels.dense.assigners.ranking import key_index, rank_key
 from tridet_kernels.dense.assigners.reach import Reach
-from tridet_kernels.dense.locations import around_origin, centerness, own_locations, plan_locations, side_distances
+from tridet_kernels.dense.locations import (
+    Level,
+    around_origin,
+    block_locations,
+    centerness,
+    plan_locations,
+    side_distances,
+)
 from tridet_kernels.dense.targets import BACKGROUND, IGNORED, in_regions
 from tridet_kernels.runtime.launch import Results, kernel, warps
 
@@ -32,7 +39,7 @@ SCAN_CONFIGS = [
 
 
 class Rows(NamedTuple):
-    """Image b owns the rows from `starts[b]` to `ends[b]`."""
+    """Image b has the rows from `starts[b]` to `ends[b]`."""
 
     boxes: torch.Tensor  # [T, 4]
     labels: torch.Tensor  # [T]
@@ -40,21 +47,21 @@ class Rows(NamedTuple):
     ends: torch.Tensor  # [B]
 
 
-class Batch(NamedTuple):
-    """On the host, what a rule is given."""
+class RuleInputs(NamedTuple):
+    """What a rule's launcher is given."""
 
     logits: tuple[torch.Tensor, ...]
     objectness: tuple[torch.Tensor, ...] | None
     rows: Rows
-    levels: tuple[Any, ...]
+    levels: tuple[Level, ...]
     reach: Reach
 
     def by_box(self) -> tuple[tuple[int], dict[str, Any]]:
         """The grid of a kernel by box, and the arguments that all such kernels take."""
         pyramid, _, length = plan_locations(self.levels, LOCATIONS.value)
         images, classes = self.logits[0].shape[:2]
-        arguments = {"rows": self.rows, "pyramid": pyramid, "images": images, "length": length, "classes": classes}
-        return (self.rows.labels.shape[0],), arguments | {"reach": self.reach}
+        sizes = {"images": images, "length": length, "classes": classes}
+        return (self.rows.labels.shape[0],), {"rows": self.rows, "pyramid": pyramid, "reach": self.reach, **sizes}
 
     def by_location(self) -> tuple[tuple[int], dict[str, Any]]:
         """Likewise for a kernel by location."""
@@ -63,13 +70,13 @@ class Batch(NamedTuple):
         return (self.rows.starts.shape[0] * blocks,), arguments
 
 
-class Auction(NamedTuple):
+class Scratch(NamedTuple):
     predicted: torch.Tensor  # [B, L, 4] distances in strides
     claims: torch.Tensor  # [B, L]: the sum over claimants of `ONE_CLAIM` plus the box's index
-    bids: torch.Tensor  # [B, L]: the highest `rank_key` of an amount and a box's index
+    priorities: torch.Tensor  # [B, L]: the highest `rank_key` of a priority and a box's index
 
 
-class Bidder(NamedTuple):
+class GroundTruth(NamedTuple):
     image: tl.tensor
     box_index: tl.tensor  # among its image's boxes
     box: tl.tuple
@@ -83,57 +90,58 @@ def is_usable(box: tl.tuple, label: tl.tensor, classes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def own_bidder(rows: tl.tuple, images: tl.tensor, classes: tl.tensor) -> tl.tuple:
+def load_ground_truth(rows: tl.tuple, images: tl.tensor, classes: tl.tensor) -> tl.tuple:
     """This program's box. It is not `usable` if it is padding, has no class, or has no finite area."""
     row = tl.program_id(0).to(tl.int64)
     image = tl.full((), -1, tl.int64)
     for first in range(0, images, IMAGES):
-        some = first + tl.arange(0, IMAGES)
-        image += tl.sum((tl.load(rows.starts + some, some < images, row + 1) <= row).to(tl.int32))
+        image_block = first + tl.arange(0, IMAGES)
+        image += tl.sum((tl.load(rows.starts + image_block, image_block < images, row + 1) <= row).to(tl.int32))
     index = row - tl.load(rows.starts + image, image >= 0, 0)
     real = row < tl.load(rows.ends + image, image >= 0, 0)
     box = load_box(rows.boxes + row * 4, row >= 0)
     label = tl.load(rows.labels + row)
-    return Bidder(image, index.to(tl.int32), box, label, real & is_usable(box, label, classes))
+    return GroundTruth(image, index.to(tl.int32), box, label, real & is_usable(box, label, classes))
 
 
 @triton.jit
-def claim(auction: tl.tuple, position: tl.tensor, bidder: tl.tuple, mask: tl.tensor) -> None:
-    tl.atomic_add(auction.claims + position, bidder.box_index.to(tl.int64) + ONE_CLAIM, mask, sem="relaxed")
+def claim(scratch: tl.tuple, position: tl.tensor, truth: tl.tuple, mask: tl.tensor) -> None:
+    tl.atomic_add(scratch.claims + position, truth.box_index.to(tl.int64) + ONE_CLAIM, mask, sem="relaxed")
 
 
 @triton.jit
-def bid(auction: tl.tuple, position: tl.tensor, bidder: tl.tuple, amount: tl.tensor, mask: tl.tensor) -> None:
-    tl.atomic_max(auction.bids + position, rank_key(amount, bidder.box_index, mask), mask, sem="relaxed")
+def contend(scratch: tl.tuple, position: tl.tensor, truth: tl.tuple, priority: tl.tensor, mask: tl.tensor) -> None:
+    tl.atomic_max(scratch.priorities + position, rank_key(priority, truth.box_index, mask), mask, sem="relaxed")
 
 
 @triton.jit
-def overlap_with(auction: tl.tuple, at: tl.tuple, box: tl.tuple, mask: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+def overlap_with(scratch: tl.tuple, at: tl.tuple, box: tl.tuple, mask: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """The IoU or CIoU of the locations' predicted boxes with `box`; 0 if masked, negative or NaN."""
-    predicted = around_origin(load_rows(auction.predicted, at.position, mask), at.unit)
+    predicted = around_origin(load_rows(scratch.predicted, at.position, mask), at.unit)
     overlap = penalised_iou(predicted, around_origin(side_distances(box, at), 1.0), KIND)
     return tl.where(mask & (overlap > 0), overlap, 0.0)
 
 
 @triton.jit
-def winners(auction: tl.tuple, rows: tl.tuple, at: tl.tuple) -> tl.tuple:
+def winners(scratch: tl.tuple, rows: tl.tuple, at: tl.tuple) -> tl.tuple:
     """Each location's box index or `BACKGROUND`, and that box's row."""
-    claims = tl.load(auction.claims + at.position, at.exists, 0)
-    highest_bidder = key_index(tl.load(auction.bids + at.position, at.exists, 0))
-    winner = tl.where(claims >= 2 * ONE_CLAIM, highest_bidder, tl.where(claims > 0, claims.to(tl.int32), BACKGROUND))
+    claims = tl.load(scratch.claims + at.position, at.exists, 0)
+    top_rival = key_index(tl.load(scratch.priorities + at.position, at.exists, 0))
+    only_claimant = tl.where(claims > 0, claims.to(tl.int32), BACKGROUND)
+    winner = tl.where(claims >= 2 * ONE_CLAIM, top_rival, only_claimant)
     return winner, tl.load(rows.starts + at.image) + winner
 
 
 @triton.jit
 def store_assignment(
-    out: tl.tuple, auction: tl.tuple, rows: tl.tuple, at: tl.tuple, winner: tl.tensor, quality: tl.tensor
+    out: tl.tuple, scratch: tl.tuple, rows: tl.tuple, at: tl.tuple, winner: tl.tensor, quality: tl.tensor
 ) -> None:
     start = tl.load(rows.starts + at.image)
     count = (tl.load(rows.ends + at.image) - start).to(tl.int32)
     positive = winner >= 0
     ignored = in_regions(rows.boxes + start * 4, rows.labels + start, count, at)
     box_index = tl.where(ignored & ~positive, IGNORED, winner)
-    left, top, right, bottom = around_origin(load_rows(auction.predicted, at.position, at.exists), at.unit)
+    left, top, right, bottom = around_origin(load_rows(scratch.predicted, at.position, at.exists), at.unit)
     finite = tl.abs(left) + tl.abs(top) + tl.abs(right) + tl.abs(bottom) < float("inf")
     tl.store(out.box_index + at.position, box_index, at.exists)
     tl.store(out.labels + at.position, tl.load(rows.labels + start + winner, positive, box_index), at.exists)
@@ -142,7 +150,7 @@ def store_assignment(
 
 @kernel(*warps(4, 8))
 def settle_kernel(
-    auction: tl.tuple,
+    scratch: tl.tuple,
     out: tl.tuple,  # an `Assignment`
     rows: tl.tuple,
     pyramid: tl.tuple,
@@ -151,16 +159,16 @@ def settle_kernel(
     QUALITY: tl.constexpr,  # "iou" or "centerness"
 ) -> None:
     """Store each location's winner, with the IoU of its predicted box, or its center-ness, as the quality."""
-    at = own_locations(pyramid, blocks, length, LOCATIONS)
-    winner, row = winners(auction, rows, at)
+    at = block_locations(pyramid, blocks, length, LOCATIONS)
+    winner, row = winners(scratch, rows, at)
     box = load_rows(rows.boxes, row, winner >= 0)
     if QUALITY == "iou":
-        quality = overlap_with(auction, at, box, winner >= 0, "iou")
+        quality = overlap_with(scratch, at, box, winner >= 0, "iou")
     else:
         quality = centerness(side_distances(box, at))
-    store_assignment(out, auction, rows, at, winner, quality)
+    store_assignment(out, scratch, rows, at, winner, quality)
 
 
-def settle(out: Results, auction: Auction, batch: Batch, quality: str) -> None:
-    grid, arguments = batch.by_location()
-    settle_kernel[grid](auction, out, QUALITY=quality, **arguments)
+def settle(out: Results, scratch: Scratch, inputs: RuleInputs, quality: str) -> None:
+    grid, arguments = inputs.by_location()
+    settle_kernel[grid](scratch, out, QUALITY=quality, **arguments)

@@ -15,13 +15,13 @@ from tridet_kernels.boxes.box_math import load_box
 from tridet_kernels.dense.assigners.conflicts import (
     LOCATIONS,
     SCAN_CONFIGS,
-    Auction,
-    Batch,
-    bid,
+    RuleInputs,
+    Scratch,
     claim,
+    contend,
     is_usable,
+    load_ground_truth,
     overlap_with,
-    own_bidder,
     settle,
 )
 from tridet_kernels.dense.assigners.ranking import (
@@ -38,12 +38,12 @@ from tridet_kernels.dense.assigners.windows import whole_level, window_locations
 from tridet_kernels.dense.class_loss import CLASSES
 from tridet_kernels.dense.focal_math import background_focal, quality_focal
 from tridet_kernels.dense.locations import (
+    block_locations,
     first_channel,
     from_centre,
     is_central,
     is_channels_last,
     is_inside,
-    own_locations,
 )
 from tridet_kernels.runtime.launch import Results, kernel, warps
 
@@ -111,7 +111,7 @@ def dynamic_pool_kernel(
     CHANNELS_LAST: tl.constexpr,
 ) -> None:
     """background_costs = the class cost with every target 0, or `NOT_IN_POOL` if no box admits the location."""
-    at = own_locations(pyramid, blocks, length, LOCATIONS)
+    at = block_locations(pyramid, blocks, length, LOCATIONS)
     in_pool = tl.zeros((LOCATIONS,), tl.int1)
     end = tl.load(rows.ends + at.image)
     for row in range(tl.load(rows.starts + at.image), end):
@@ -125,22 +125,22 @@ def dynamic_pool_kernel(
     in_pool &= at.exists
 
     first, step = first_channel(logits, at, classes, CHANNELS_LAST)
-    own_objectness = _objectness(objectness, at, in_pool)[:, None]
+    location_objectness = _objectness(objectness, at, in_pool)[:, None]
     costs = tl.zeros((LOCATIONS, CLASSES), tl.float32)
     for start in range(0, classes, CLASSES):
         column = start + tl.arange(0, CLASSES)[None, :]
         logit = tl.load(first[:, None] + column * step, in_pool[:, None] & (column < classes), 0.0).to(tl.float32)
-        as_background, _ = _class_costs(logit, own_objectness, 0.0, CLASS_COST)
+        as_background, _ = _class_costs(logit, location_objectness, 0.0, CLASS_COST)
         costs += tl.where(column < classes, as_background, 0.0)
     tl.store(background_costs + at.position, tl.where(in_pool, tl.sum(costs, 1), NOT_IN_POOL), at.exists)
 
 
-@kernel(*SCAN_CONFIGS, in_place=("auction",), exact=True)
+@kernel(*SCAN_CONFIGS, in_place=("scratch",), exact=True)
 def dynamic_k_kernel(
     logits: tl.tuple,
     objectness: tl.tuple,
     background_costs: tl.tensor,  # [B, L]
-    auction: tl.tuple,
+    scratch: tl.tuple,
     rows: tl.tuple,
     pyramid: tl.tuple,
     reach: tl.tuple,
@@ -155,42 +155,42 @@ def dynamic_k_kernel(
     SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Claim the k locations of least class cost - iou_weight * ln(IoU + eps) + prior. A bid is minus that cost.
+    """Claim the k locations of least class cost - iou_weight * ln(IoU + eps) + prior. The priority is minus that cost.
 
     k is the sum of the `top_k` highest IoUs in the pool, rounded down, and at least 1.
     """
-    bidder = own_bidder(rows, images, classes)
-    if bidder.usable:
-        extent = extent_of(bidder.box, pyramid, reach)
+    truth = load_ground_truth(rows, images, classes)
+    if truth.usable:
+        extent = extent_of(truth.box, pyramid, reach)
         cheapest = empty_slots(top_k, SLOTS)
         highest_ious = empty_slots(top_k, SLOTS)
         for number in range(len(pyramid.heights)):
             window = whole_level(pyramid, tl.cast(number, tl.int32))
             for start in range(0, window.cells, BLOCK):
-                at = window_locations(pyramid, length, bidder.image, window, start, BLOCK)
+                at = window_locations(pyramid, length, truth.image, window, start, BLOCK)
                 background_cost = tl.load(background_costs + at.position, at.exists, NOT_IN_POOL)
-                in_pool = (background_cost != NOT_IN_POOL) & reaches(bidder.box, at, extent, reach)
-                iou = overlap_with(auction, at, bidder.box, in_pool, "iou")
+                in_pool = (background_cost != NOT_IN_POOL) & reaches(truth.box, at, extent, reach)
+                iou = overlap_with(scratch, at, truth.box, in_pool, "iou")
                 first, step = first_channel(logits, at, classes, CHANNELS_LAST)
-                logit = tl.load(first + bidder.label * step, in_pool, 0.0).to(tl.float32)
+                logit = tl.load(first + truth.label * step, in_pool, 0.0).to(tl.float32)
                 as_background, as_label = _class_costs(logit, _objectness(objectness, at, in_pool), iou, CLASS_COST)
                 cost = background_cost - as_background + as_label - costs.iou_weight * tl.log(iou + costs.eps)
-                cost += _prior(bidder.box, at, costs, PRIOR)
+                cost += _prior(truth.box, at, costs, PRIOR)
                 affordable = in_pool & (cost < float("inf"))
-                bid(auction, at.position, bidder, -cost, affordable)
+                contend(scratch, at.position, truth, -cost, affordable)
                 cheapest = keep_best(cheapest, rank_key(-cost, at.location, affordable))
                 highest_ious = keep_best(highest_ious, rank_key(iou, at.location, iou > 0))
 
         k = tl.maximum(tl.sum(tl.where(is_filled(highest_ious), key_score(highest_ious), 0.0)).to(tl.int32), 1)
         filled = is_filled(cheapest)
         cheaper = tl.sum((filled[None, :] & (cheapest[None, :] > cheapest[:, None])).to(tl.int32), 1)
-        claim(auction, bidder.image * length + key_index(cheapest), bidder, filled & (cheaper < k))
+        claim(scratch, truth.image * length + key_index(cheapest), truth, filled & (cheaper < k))
 
 
 def assign(
     out: Results,
-    auction: Auction,
-    batch: Batch,
+    scratch: Scratch,
+    inputs: RuleInputs,
     *,
     top_k: int,
     eps: float,
@@ -203,18 +203,18 @@ def assign(
 ) -> None:
     costs = Costs(float(eps), float(iou_weight), float(radius), float(penalty))
     shared = {
-        "logits": batch.logits,
-        "objectness": batch.objectness,
+        "logits": inputs.logits,
+        "objectness": inputs.objectness,
         "background_costs": out.quality,  # which is written last
         "CLASS_COST": class_cost,
-        "CHANNELS_LAST": is_channels_last(batch.logits),
+        "CHANNELS_LAST": is_channels_last(inputs.logits),
     }
-    grid, arguments = batch.by_location()
+    grid, arguments = inputs.by_location()
     dynamic_pool_kernel[grid](
-        classes=batch.logits[0].shape[1], reach=batch.reach, radius=costs.radius, POOL=pool, **shared, **arguments
+        classes=inputs.logits[0].shape[1], reach=inputs.reach, radius=costs.radius, POOL=pool, **shared, **arguments
     )
-    grid, arguments = batch.by_box()
+    grid, arguments = inputs.by_box()
     dynamic_k_kernel[grid](
-        auction=auction, top_k=top_k, costs=costs, PRIOR=prior, SLOTS=slots_for(top_k), **shared, **arguments
+        scratch=scratch, top_k=top_k, costs=costs, PRIOR=prior, SLOTS=slots_for(top_k), **shared, **arguments
     )
-    settle(out, auction, batch, "iou")
+    settle(out, scratch, inputs, "iou")

@@ -11,12 +11,12 @@ from tridet_kernels.boxes.box_math import load_rows
 from tridet_kernels.dense.assigners.conflicts import (
     LOCATIONS,
     SCAN_CONFIGS,
-    Auction,
-    Batch,
-    bid,
+    RuleInputs,
+    Scratch,
     claim,
+    contend,
+    load_ground_truth,
     overlap_with,
-    own_bidder,
     store_assignment,
     winners,
 )
@@ -32,7 +32,7 @@ from tridet_kernels.dense.assigners.ranking import (
 from tridet_kernels.dense.assigners.reach import extent_of, inside_margin, reaches
 from tridet_kernels.dense.assigners.windows import points_at, whole_level, window_locations, window_over
 from tridet_kernels.dense.focal_math import sigmoids
-from tridet_kernels.dense.locations import first_channel, is_channels_last, is_inside, own_locations
+from tridet_kernels.dense.locations import block_locations, first_channel, is_channels_last, is_inside
 from tridet_kernels.dense.targets import BACKGROUND
 from tridet_kernels.runtime.launch import Results, kernel, warps
 
@@ -60,12 +60,12 @@ def _score(
 
 @triton.jit
 def _overlap(
-    auction: tl.tuple, at: tl.tuple, box: tl.tuple, extent: tl.tuple, mask: tl.tensor, KIND: tl.constexpr
+    scratch: tl.tuple, at: tl.tuple, box: tl.tuple, extent: tl.tuple, mask: tl.tensor, KIND: tl.constexpr
 ) -> tl.tensor:
     """A slender box takes plain IoU, since CIoU's aspect term would leave it no positive overlap."""
-    overlap = overlap_with(auction, at, box, mask, KIND)
+    overlap = overlap_with(scratch, at, box, mask, KIND)
     if KIND == "ciou":
-        overlap = tl.where(extent.slender, overlap_with(auction, at, box, mask, "iou"), overlap)
+        overlap = tl.where(extent.slender, overlap_with(scratch, at, box, mask, "iou"), overlap)
     return overlap
 
 
@@ -76,10 +76,10 @@ def _grown(start: tl.tensor, end: tl.tensor, below: tl.tensor, to: tl.tensor) ->
     return tl.where(small, centre - to * 0.5, start), tl.where(small, centre + to * 0.5, end)
 
 
-@kernel(*SCAN_CONFIGS, in_place=("auction",), exact=True)
+@kernel(*SCAN_CONFIGS, in_place=("scratch",), exact=True)
 def task_aligned_kernel(
     logits: tl.tuple,  # per level [B, classes, H, W], or flat
-    auction: tl.tuple,
+    scratch: tl.tuple,
     rows: tl.tuple,
     pyramid: tl.tuple,
     reach: tl.tuple,
@@ -98,13 +98,13 @@ def task_aligned_kernel(
     SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Claim those of the `top_k` locations by score that are inside the box. A bid is the overlap."""
-    bidder = own_bidder(rows, images, classes)
-    if bidder.usable:
-        x1, x2 = _grown(bidder.box[0], bidder.box[2], grow_below, grow_to)
-        y1, y2 = _grown(bidder.box[1], bidder.box[3], grow_below, grow_to)
+    """Claim those of the `top_k` locations by score that are inside the box. Its priority is the overlap."""
+    truth = load_ground_truth(rows, images, classes)
+    if truth.usable:
+        x1, x2 = _grown(truth.box[0], truth.box[2], grow_below, grow_to)
+        y1, y2 = _grown(truth.box[1], truth.box[3], grow_below, grow_to)
         grown = x1, y1, x2, y2
-        extent = extent_of(bidder.box, pyramid, reach)
+        extent = extent_of(truth.box, pyramid, reach)
         best = empty_slots(top_k, SLOTS)
         for number in range(len(pyramid.heights)):
             level = tl.cast(number, tl.int32)
@@ -113,35 +113,29 @@ def task_aligned_kernel(
             else:
                 window = window_over(pyramid, level, grown)
             for start in range(0, window.cells, BLOCK):
-                at = window_locations(pyramid, length, bidder.image, window, start, BLOCK)
+                at = window_locations(pyramid, length, truth.image, window, start, BLOCK)
                 inside = is_inside(grown, at, inside_margin(extent, at, margin))
-                in_reach = at.exists & reaches(bidder.box, at, extent, reach)
-                overlap = _overlap(auction, at, bidder.box, extent, in_reach, OVERLAP)
-                score = _score(logits, at, bidder.label, overlap, classes, powers, CHANNELS_LAST)
+                in_reach = at.exists & reaches(truth.box, at, extent, reach)
+                overlap = _overlap(scratch, at, truth.box, extent, in_reach, OVERLAP)
+                score = _score(logits, at, truth.label, overlap, classes, powers, CHANNELS_LAST)
                 if RIVALS != "claimants":
-                    bid(
-                        auction,
-                        at.position,
-                        bidder,
-                        overlap,
-                        overlap > 0 if RIVALS == "all" else inside & (overlap > 0),
-                    )
-                best = keep_best(
-                    best, rank_key(score, at.location, score > 0 if RANK_OUTSIDE else inside & (score > 0))
-                )
+                    is_rival = overlap > 0 if RIVALS == "all" else inside & (overlap > 0)
+                    contend(scratch, at.position, truth, overlap, is_rival)
+                ranked = score > 0 if RANK_OUTSIDE else inside & (score > 0)
+                best = keep_best(best, rank_key(score, at.location, ranked))
 
-        points = points_at(pyramid, length, bidder.image, key_index(best))
+        points = points_at(pyramid, length, truth.image, key_index(best))
         claimed = is_filled(best) & is_inside(grown, points, inside_margin(extent, points, margin))
-        claim(auction, points.position, bidder, claimed)
+        claim(scratch, points.position, truth, claimed)
         if RIVALS == "claimants":
-            overlaps = _overlap(auction, points, bidder.box, extent, claimed, OVERLAP)
-            bid(auction, points.position, bidder, overlaps, claimed)
+            overlaps = _overlap(scratch, points, truth.box, extent, claimed, OVERLAP)
+            contend(scratch, points.position, truth, overlaps, claimed)
 
 
 @triton.jit
 def _winning_pairs(
     logits: tl.tuple,
-    auction: tl.tuple,
+    scratch: tl.tuple,
     rows: tl.tuple,
     pyramid: tl.tuple,
     reach: tl.tuple,
@@ -152,9 +146,9 @@ def _winning_pairs(
     CHANNELS_LAST: tl.constexpr,
 ) -> tl.tuple:
     """Each location's winner, that box's row, and their overlap and score."""
-    winner, row = winners(auction, rows, at)
+    winner, row = winners(scratch, rows, at)
     box = load_rows(rows.boxes, row, winner >= 0)
-    overlap = _overlap(auction, at, box, extent_of(box, pyramid, reach), winner >= 0, OVERLAP)
+    overlap = _overlap(scratch, at, box, extent_of(box, pyramid, reach), winner >= 0, OVERLAP)
     label = tl.load(rows.labels + row, winner >= 0, 0)
     return winner, row, overlap, _score(logits, at, label, overlap, classes, powers, CHANNELS_LAST)
 
@@ -162,7 +156,7 @@ def _winning_pairs(
 @kernel(*warps(4, 8), exact=True)
 def aligned_maxima_kernel(
     logits: tl.tuple,
-    auction: tl.tuple,
+    scratch: tl.tuple,
     maxima: tl.tensor,  # [T, 2], zeros
     rows: tl.tuple,
     pyramid: tl.tuple,
@@ -175,9 +169,9 @@ def aligned_maxima_kernel(
     CHANNELS_LAST: tl.constexpr,
 ) -> None:
     """maxima[box] = the keys of the highest score and of the highest overlap among the locations that it won."""
-    at = own_locations(pyramid, blocks, length, LOCATIONS)
+    at = block_locations(pyramid, blocks, length, LOCATIONS)
     winner, row, overlap, score = _winning_pairs(
-        logits, auction, rows, pyramid, reach, at, classes, powers, OVERLAP, CHANNELS_LAST
+        logits, scratch, rows, pyramid, reach, at, classes, powers, OVERLAP, CHANNELS_LAST
     )
     won = winner >= 0
     tl.atomic_max(maxima + row * 2, rank_key(score, at.location, won), won, sem="relaxed")
@@ -187,7 +181,7 @@ def aligned_maxima_kernel(
 @kernel(*warps(4, 8), exact=True)
 def aligned_settle_kernel(
     logits: tl.tuple,
-    auction: tl.tuple,
+    scratch: tl.tuple,
     maxima: tl.tensor,  # [T, 2]
     out: tl.tuple,  # an `Assignment`
     rows: tl.tuple,
@@ -203,22 +197,22 @@ def aligned_settle_kernel(
     ONE_TO_ONE: tl.constexpr,
 ) -> None:
     """quality = score * the box's highest overlap / (its highest score + eps)."""
-    at = own_locations(pyramid, blocks, length, LOCATIONS)
+    at = block_locations(pyramid, blocks, length, LOCATIONS)
     winner, row, overlap, score = _winning_pairs(
-        logits, auction, rows, pyramid, reach, at, classes, powers, OVERLAP, CHANNELS_LAST
+        logits, scratch, rows, pyramid, reach, at, classes, powers, OVERLAP, CHANNELS_LAST
     )
     best = tl.load(maxima + row * 2, winner >= 0, 0)
     if ONE_TO_ONE:
         winner = tl.where(key_index(best) == at.location, winner, BACKGROUND)
     else:
         overlap = key_score(tl.load(maxima + row * 2 + 1, winner >= 0, 0))
-    store_assignment(out, auction, rows, at, winner, score * overlap / (key_score(best) + eps))
+    store_assignment(out, scratch, rows, at, winner, score * overlap / (key_score(best) + eps))
 
 
 def assign(
     out: Results,
-    auction: Auction,
-    batch: Batch,
+    scratch: Scratch,
+    inputs: RuleInputs,
     *,
     top_k: int,
     alpha: float,
@@ -232,16 +226,16 @@ def assign(
     grow_to: float,
     one_to_one: bool,
 ) -> None:
-    logits = batch.logits
+    logits = inputs.logits
     scoring = {
         "powers": Powers(float(alpha), float(beta)),
         "OVERLAP": overlap,
         "CHANNELS_LAST": is_channels_last(logits),
     }
-    grid, arguments = batch.by_box()
+    grid, arguments = inputs.by_box()
     task_aligned_kernel[grid](
         logits,
-        auction,
+        scratch,
         top_k=top_k,
         margin=float(margin),
         grow_below=float(grow_below),
@@ -252,8 +246,8 @@ def assign(
         **scoring,
         **arguments,
     )
-    maxima = auction.bids.new_zeros((batch.rows.labels.shape[0], 2))
-    grid, arguments = batch.by_location()
-    arguments |= scoring | {"classes": logits[0].shape[1], "reach": batch.reach}
-    aligned_maxima_kernel[grid](logits, auction, maxima, **arguments)
-    aligned_settle_kernel[grid](logits, auction, maxima, out, eps=float(eps), ONE_TO_ONE=one_to_one, **arguments)
+    maxima = scratch.priorities.new_zeros((inputs.rows.labels.shape[0], 2))
+    grid, arguments = inputs.by_location()
+    arguments |= scoring | {"classes": logits[0].shape[1], "reach": inputs.reach}
+    aligned_maxima_kernel[grid](logits, scratch, maxima, **arguments)
+    aligned_settle_kernel[grid](logits, scratch, maxima, out, eps=float(eps), ONE_TO_ONE=one_to_one, **arguments)
