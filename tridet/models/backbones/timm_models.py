@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from tridet.models.backbones.backbone import Backbone, BuildOptions
+from tridet.runtime.torch_internals import BATCH_NORMS
 
 PREFIX = "timm/"
 _STRIDES = (2, 4, 8, 16, 32)  # at which the stem and each of four stages end
 _NEEDED = (8, 16, 32)
 _TRIAL_SIZES = ((96, 160), (128, 64))  # no side of a map equals another, so its layout shows in its shape
 _SMALLEST = 32
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
 _STEM_NAMES = ("stem", "patch_embed")  # for a model that has no map at stride 2
 
 
@@ -42,7 +42,7 @@ class TimmBody(nn.Module):
 
     def _frozen_norms(self) -> list[nn.Module]:
         """They are kept in evaluation mode, and not replaced, since timm's also hold activations and hooks."""
-        return [part for part in self.net.modules() if self.frozen_norm and isinstance(part, _BATCH_NORMS)]
+        return [part for part in self.net.modules() if self.frozen_norm and isinstance(part, BATCH_NORMS)]
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

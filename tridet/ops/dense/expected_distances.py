@@ -13,7 +13,7 @@ from tridet.ops.op import Op
 from tridet.reference.dense import expected_distances as reference
 
 
-def _maps(distances: Sequence[Tensor], **_: object) -> list[Tensor]:
+def _maps(distances: Sequence[Tensor], first_bin: float) -> list[Tensor]:
     """Channels-last."""
     maps = []
     for level in distances:
