@@ -94,6 +94,19 @@ def assert_detects_alike(model, file):
     assert len(expected[-1]["boxes"]) == 0
 
 
+def assert_converts_to_float16(file, pixels):
+    """An untrained model has many near ties, so only most of its best detections stay."""
+    import onnx
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    converted = file.with_name("float16.onnx")
+    onnx.save(convert_float_to_float16(onnx.load(file), keep_io_types=True), converted)
+    (boxes, scores, labels), (half_boxes, _, half_labels) = (opened(path)[0](pixels) for path in (file, converted))
+    best = scores.flatten().argsort(descending=True)[:10]
+    same_box = torchvision.ops.box_iou(boxes.view(-1, 4)[best], half_boxes.view(-1, 4)) > 0.95
+    assert (same_box & (labels.flatten()[best, None] == half_labels.flatten())).any(1).float().mean() >= 0.8
+
+
 @any_size
 def test_the_command_writes_a_program_that_detects_alike(tmp_path, capsys):
     model = fcos(single_level=8)
@@ -129,6 +142,7 @@ def test_an_onnx_file_detects_alike(kind, tmp_path, monkeypatch):
     tridet.export(model, tmp_path / "model.onnx")
     assert_detects_alike(model, tmp_path / "model.onnx")
     assert winograd_count(onnx.load(tmp_path / "model.onnx")) == 0
+    assert_converts_to_float16(tmp_path / "model.onnx", noise(64, 150))
 
 
 @pytest.mark.slow
@@ -156,6 +170,7 @@ def test_a_fixed_graph_is_static_and_with_nms_gives_the_models_detections(tmp_pa
     assert winograd_count(written) == 0
     assert [node.op_type for node in written.graph.node if "images" in node.input] == ["Cast"]  # as TensorRT needs
     images = noise(120, 90).reshape(2, 60, 90, 3)
+    assert_converts_to_float16(tmp_path / "model.onnx", images)
     expected = model.predict(tridet.Batch.from_lists(list(torch.from_numpy(images).permute(0, 3, 1, 2)))).to_list()
     for boxes, scores, labels, detections in zip(*opened(tmp_path / "model.onnx")[0](images), expected):
         kept = torchvision.ops.batched_nms(boxes, scores, labels, model.config.nms_threshold)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -10,7 +11,7 @@ import onnx_ir as ir
 import torch
 import torchvision  # noqa: F401 (registers its ops)
 from onnx import TensorProto, numpy_helper
-from onnxscript import FLOAT, INT64, UINT8
+from onnxscript import BOOL, FLOAT, INT64, UINT8
 from onnxscript import opset18 as onnx
 from onnxscript.onnx_types import TensorType
 
@@ -27,11 +28,12 @@ _FEWEST_CHANNELS = 128  # with fewer, its transforms cost about as much as it sa
 
 
 def translations(winograd: bool = False) -> Translations:
-    """The ops that PyTorch's exporter lacks, and those that it writes in a form that onnxruntime runs slowly."""
+    """The ops that PyTorch's exporter lacks, and those whose usual form is slow or does not convert to float16."""
     table: Translations = {
         torch.ops.tridet.onnx_nms.default: grouped_nms,
         torch.ops.torchvision.roi_pool.default: _roi_pool,
         torch.ops.aten.sort.stable: _stable_sort,
+        torch.ops.aten.isfinite.default: _is_finite,
         torch.ops.aten.addcmul.default: _addcmul,
         torch.ops.aten.group_norm.default: _group_norm,
     }
@@ -70,6 +72,11 @@ def _roi_pool(level: FLOAT, rois: FLOAT, scale: float, height: int, width: int) 
 
 def _stable_sort(values: TensorType, stable: bool, dim: int = -1, descending: bool = False) -> tuple[TensorType, INT64]:
     return onnx.TopK(values, onnx.Gather(onnx.Shape(values), [dim]), axis=dim, largest=descending)
+
+
+def _is_finite(values: FLOAT) -> BOOL:
+    """In opset 18, `IsInf` does not take float16, so a converted file would not load."""
+    return onnx.Less(onnx.Abs(values), math.inf)
 
 
 def _addcmul(shift: FLOAT, values: FLOAT, scale: FLOAT) -> FLOAT:

@@ -79,7 +79,7 @@ def choose_levels(rois: Tensor, rule: LevelRule | None) -> Tensor:
     sides = (rois[:, 3:] - rois[:, 1:3]) / 256
     side = (sides[:, 0] * sides[:, 1]).sqrt() * 256
     level = (rule.canonical_level + divide(side, rule.canonical_scale).log2() + 1e-6).floor()
-    return (level.clamp(rule.finest, rule.coarsest) - rule.finest).nan_to_num(-1).long()
+    return (level.clamp(rule.finest, rule.coarsest) - rule.finest).masked_fill(level.isnan(), -1).long()
 
 
 def bilinear_bags(
