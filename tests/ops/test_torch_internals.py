@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import operator
+import re
 import sys
 
 import pytest
@@ -11,6 +12,7 @@ import torchvision
 from torch import nn
 from torch.autograd import forward_ad
 
+from tests.support.processes import ROOT
 from tridet import fusion, ops
 from tridet.runtime import torch_internals
 from tridet.runtime.nested import map_tensors, tensors_in
@@ -26,6 +28,7 @@ PRIVATE_NAMES = [
     "utils._python_dispatch.TorchDispatchMode.is_infra_mode",
     "autograd.forward_ad._current_level",
     "nn.modules.module._global_forward_hooks",
+    "nn.modules.batchnorm._BatchNorm",
     "_check",
     "_foreach_div",
     "_foreach_lerp",
@@ -59,6 +62,18 @@ def hidden(request, monkeypatch):
         for name, original in originals.items():
             if not name.startswith("__") and vars(module).get(name, module) is original:
                 monkeypatch.setattr(module, name, getattr(replacement, name))
+
+
+def test_no_other_source_file_uses_a_private_name():
+    private = re.compile(
+        r"\btorch(\.\w+)*(\.| import )_[a-zA-Z]|torch.cuda, ._|forward_ad\._|\baten\._"
+        r"|(?<!self)\._(version|modules|parameters|buffers|\w+_hooks)\b"
+        r"|create_binder|packed_metadata|triton\.(knobs|runtime)"
+    )
+    files = [*(ROOT / "tridet").rglob("*.py"), *(ROOT / "kernels").rglob("*.py")]
+    users = [str(file.relative_to(ROOT)) for file in files if private.search(file.read_text(encoding="utf-8"))]
+    assert users
+    assert [file for file in users if "_internals" not in file] == []
 
 
 def test_an_op_and_its_gradients_are_right(hidden, backend, device):
@@ -110,6 +125,12 @@ def test_a_loop_equals_foreach(name, fallbacks):
         results = getattr(module, name)(copies, *operands)
         outcomes.append(copies if name.endswith("_") else list(results))
     torch.testing.assert_close(*outcomes)
+
+
+def test_batch_norms_are_known_by_their_public_classes(fallbacks):
+    modules = [nn.BatchNorm1d(1), nn.BatchNorm2d(1), nn.SyncBatchNorm(1), nn.InstanceNorm2d(1)]
+    for kinds in (fallbacks.BATCH_NORMS, torch_internals.BATCH_NORMS):
+        assert [isinstance(module, kinds) for module in modules] == [True, True, True, False]
 
 
 def test_a_false_assumption_raises(fallbacks):
