@@ -26,9 +26,9 @@ def assert_same_training(actual, expected, tolerance=2e-4, exact=None):
 
 
 def assert_same_detections(actual, expected, tolerance=1e-4):
-    assert sum(len(own["boxes"]) for own in expected) > 0
-    for found, wanted in zip(actual, expected, strict=True):
-        assert found.keys() == wanted.keys()
+    assert sum(len(image["boxes"]) for image in expected) > 0
+    for detections, wanted in zip(actual, expected, strict=True):
+        assert detections.keys() == wanted.keys()
         for key, values in wanted.items():
-            assert found[key].dtype == values.dtype
-            assert_agree(found[key], values, tolerance, name=key)
+            assert detections[key].dtype == values.dtype
+            assert_agree(detections[key], values, tolerance, name=key)

@@ -50,9 +50,9 @@ def test_matches_equal_torchvisions(every_backend, device, seed, boxes, low, low
     s = Setting(device, boxes=boxes, generator=torch.Generator().manual_seed(seed))
     anchors, targets = anchors_of(s), s.targets(3)
     targets.boxes.round_()  # so that IoUs tie
-    for found, target in zip(ops.match_boxes(anchors, targets, 0.5, low, low_quality), targets.to_list()):
+    for matches, target in zip(ops.match_boxes(anchors, targets, 0.5, low, low_quality), targets.to_list()):
         expected = Matcher(0.5, low, low_quality)(box_iou(target["boxes"], anchors)) if len(target["boxes"]) else -1
-        assert (found == expected).all()
+        assert (matches == expected).all()
 
 
 def test_a_box_that_touches_no_anchor_claims_none(every_backend, device):
@@ -115,8 +115,8 @@ def test_samples_are_balanced_and_encoded(backend, device, seed, samples):
     s = Setting(device, generator=torch.Generator().manual_seed(seed))
     anchors, targets, weights = anchors_of(s), s.targets(3), (10, 10, 5, 5)
     matches = ops.match_boxes(anchors, targets, 0.5, 0.3, True)
-    for image, own in enumerate(zip(*ops.sample_boxes(anchors, matches, targets, samples, 0.25, weights))):
-        indices, boxes, matched, labels, deltas, count, positives = own
+    for image, drawn in enumerate(zip(*ops.sample_boxes(anchors, matches, targets, samples, 0.25, weights))):
+        indices, boxes, matched, labels, deltas, count, positives = drawn
         assert positives == min((matches[image] >= 0).sum(), samples // 4)
         assert count - positives == min((matches[image] == -1).sum(), samples - positives)
         assert len(indices[:count].unique()) == count

@@ -29,9 +29,9 @@ def differentiated(op, *inputs, **options):
 
 def check(name, inputs, dtype, device, **options):
     inputs = [tensor.to(dtype) for tensor in inputs]
-    found = differentiated(getattr(ops, name), *[tensor.to(device) for tensor in inputs], **options)
+    results = differentiated(getattr(ops, name), *[tensor.to(device) for tensor in inputs], **options)
     expected = differentiated(getattr(torchvision.ops, name), *[tensor.double() for tensor in inputs], **options)
-    for actual, wanted in zip(found, expected):
+    for actual, wanted in zip(results, expected):
         assert_agree(actual, wanted, TOLERANCE[actual.dtype])
 
 
@@ -39,7 +39,7 @@ def check(name, inputs, dtype, device, **options):
 @given(seed=SEEDS, dtype=DTYPES, leading=st.sampled_from([(), (2,), (2, 1)]), rows=st.sampled_from([1, 7, 140]))
 def test_pairwise_iou(name, backend, device, seed, dtype, leading, rows):
     torch.manual_seed(seed)
-    # Edges tie, but boxes never just touch: PyTorch's versions disagree on the slope there.
+    # Edges tie, but boxes never just touch: PyTorch's versions disagree on the gradient there.
     pair = [boxes(*leading, count).floor() + torch.tensor([0, 0, 0.5, 0.5]) for count in (rows, 33)]
     check(name, pair, dtype, device)
 
@@ -83,9 +83,9 @@ def test_focal_loss(every_backend, device, seed, dtype, shape, alpha, gamma, red
 def test_focal_loss_of_labels_equals_that_of_one_hot_targets(reduction, backend, device):
     logits, labels = torch.randn(2, 500, 91, device=device), torch.randint(-1, 91, (2, 500), device=device)
     one_hot = torch.nn.functional.one_hot(labels + 1, 92)[..., 1:].float()
-    found = differentiated(lambda x: ops.sigmoid_focal_loss(x, labels, reduction=reduction), logits)
+    results = differentiated(lambda x: ops.sigmoid_focal_loss(x, labels, reduction=reduction), logits)
     expected = differentiated(lambda x: torchvision.ops.sigmoid_focal_loss(x, one_hot, reduction=reduction), logits)
-    for actual, wanted in zip(found, expected):
+    for actual, wanted in zip(results, expected):
         assert_agree(actual, wanted)
     assert ops.sigmoid_focal_loss(logits[0, :2], labels.new_tensor([91, 0])).isnan().all(1).tolist() == [True, False]
 
@@ -122,8 +122,8 @@ def test_second_derivatives(name, backend, device):
     first, second, results = boxes(3).to(device) / 40, boxes(3).to(device) / 42, []
     for home in (ops, torchvision.ops):
         x = first.clone().requires_grad_()
-        [slope] = torch.autograd.grad(getattr(home, name)(x, second).sum(), x, create_graph=True)
-        results.append(torch.autograd.grad(slope.square().sum(), x)[0])
+        [gradient] = torch.autograd.grad(getattr(home, name)(x, second).sum(), x, create_graph=True)
+        results.append(torch.autograd.grad(gradient.square().sum(), x)[0])
     assert_agree(*results, 1e-4)
 
 
