@@ -130,7 +130,7 @@ def test_a_change_to_a_tensor_reaches_the_kernels(change, kernels, device):
 def test_an_unchanged_tree_is_read_once_and_freed_at_once(monkeypatch):
     fused = fused_copy(stock.backbone())
     fused(torch.randn(1, 3, 32, 32))
-    monkeypatch.setattr(fused_backbone, "Chain", None)
+    monkeypatch.setattr(fused_backbone, "NetworkBuilder", None)
     fused(torch.randn(2, 3, 40, 24))
     weight = weakref.ref(fused.body.conv1.weight)
     gc.disable()

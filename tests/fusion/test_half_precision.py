@@ -17,7 +17,8 @@ from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d
 
 from tests.support.compiling import recording
 from tridet import fusion
-from tridet.fusion.executor.network import Network, Step
+from tridet.fusion.executor.network import Network
+from tridet.fusion.executor.steps import Step
 
 pytestmark = pytest.mark.usefixtures("kernels")
 HALF = torch.float16  # holds the integers up to 2,048

@@ -11,7 +11,7 @@ from tests.support import stock
 from tridet import fusion
 from tridet.diagnostics.agreement import assert_agree
 from tridet.fusion.sequence import Chain
-from tridet.fusion.swap import has_own_methods
+from tridet.fusion.swap import has_replaced_methods
 
 
 def plain_and_fused(module):
@@ -20,7 +20,7 @@ def plain_and_fused(module):
     return module, fused
 
 
-def test_a_site_launches_one_kind_of_arguments(kernels, device, monkeypatch):
+def test_a_launch_cache_serves_one_kind_of_arguments(kernels, device, monkeypatch):
     """`launch_at` reuses a binary unseen, so a launch of another kind there would read out of bounds."""
     from tridet_kernels.layers import canvas
     from tridet_kernels.runtime.launch import Kernel
@@ -32,10 +32,10 @@ def test_a_site_launches_one_kind_of_arguments(kernels, device, monkeypatch):
             return value.dtype, value.data_ptr() % 16 == 0
         return tuple(map(kind_of, value)) if isinstance(value, tuple) else float if type(value) is float else value
 
-    def check(kernel, site, grid, *arguments):
+    def check(kernel, cache, grid, *arguments):
         sizes = [hint in ("tl.int32", "tl.int64") for hint in kernel.fn.fn.__annotations__.values()]
         kind = [kind_of(value) for value, is_size in zip(arguments, sizes) if not is_size]
-        assert kinds.setdefault((kernel, id(site)), (kind, site))[0] == kind, kernel.fn.fn.__name__
+        assert kinds.setdefault((kernel, id(cache)), (kind, cache))[0] == kind, kernel.fn.fn.__name__
 
     monkeypatch.setattr(Kernel, "launch_at", check)
     monkeypatch.setattr(canvas, "_layout", canvas.Layout)
@@ -91,7 +91,7 @@ def test_gradients_for_each_sample(backend, device):
 def test_compiled_code_notices_a_method_that_is_replaced_later():
     module = torch.nn.Identity()
     torch.compiler.reset()
-    compiled = torch.compile(lambda x: x + has_own_methods(module), fullgraph=True, backend="eager")
+    compiled = torch.compile(lambda x: x + has_replaced_methods(module), fullgraph=True, backend="eager")
     assert compiled(torch.zeros(())) == 0
     module.extra_repr = lambda: "mine"
     assert compiled(torch.zeros(())) == 1

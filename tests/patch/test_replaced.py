@@ -2,6 +2,9 @@
 
 import copy
 import functools
+import importlib
+import inspect
+import types
 import warnings
 
 import pytest
@@ -13,7 +16,7 @@ from torchvision.ops import boxes, feature_pyramid_network, poolers
 import tridet
 from tests.support import stock
 from tests.support.compare import assert_same_detections, assert_same_training, losses_and_gradients
-from tridet.fusion.replaced import replaced_function
+from tridet.fusion.replaced import CALLED_BY, replaced_function
 
 pytestmark = pytest.mark.filterwarnings("ignore:tridet leaves")
 
@@ -87,6 +90,52 @@ def test_a_function_replaced_after_the_first_step_is_called(family, owner, name,
 @pytest.mark.parametrize("family", stock.FAMILIES)
 def test_nothing_of_a_stock_model_counts_as_replaced(family):
     assert not any(replaced_function(type(module)) for module in stock.FAMILIES[family]().modules())
+
+
+# tridet calls these itself, where torchvision would.
+STILL_CALLED = {"maskrcnn_loss", "maskrcnn_inference", "keypointrcnn_loss", "keypointrcnn_inference"}
+STILL_CALLED |= {"paste_masks_in_image", "_is_tracing"}
+# These only log, check or serve ONNX export, or are on a branch that a detector never takes.
+NO_EFFECT = {"_log_api_usage_once", "_assert_has_ops", "_has_ops", "is_compile_supported", "check_roi_boxes_shape"}
+NO_EFFECT |= {"_fake_cast_onnx", "_get_shape_onnx", "_onnx_merge_levels", "box_convert", "convert_boxes_to_roi_format"}
+
+
+def names_in(code):
+    nested = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return set(code.co_names).union(*map(names_in, nested))
+
+
+def find_calls(caller, calls):
+    """Add the (module, name) of each torchvision function or class that the code of `caller` names, at any depth."""
+    if isinstance(caller, type):
+        for name, method in vars(caller).items():
+            if inspect.isfunction(method) and name not in ("__init__", "__repr__", "_load_from_state_dict", "to"):
+                find_calls(method, calls)
+        return
+    function = inspect.unwrap(caller)
+    names = names_in(function.__code__) - STILL_CALLED - NO_EFFECT - {function.__name__}  # it logs its own name
+    modules = [value for name in names if inspect.ismodule(value := function.__globals__.get(name))]
+    for namespace in [function.__globals__, *map(vars, modules)]:
+        for name in names & namespace.keys():
+            value, call = namespace[name], (namespace["__name__"], name)
+            ours = callable(value) and getattr(value, "__module__", "").startswith("torchvision")
+            if ours and call not in calls:
+                calls.add(call)
+                find_calls(value, calls)
+
+
+def test_the_list_has_all_that_torchvisions_methods_call():
+    kinds = {type(module) for family in stock.FAMILIES.values() for module in family().modules()}
+    kinds |= {_utils.BoxCoder, _utils.BoxLinearCoder, _utils.Matcher, _utils.BalancedPositiveNegativeSampler}
+    bases = {base for kind in kinds for base in kind.__mro__ if base.__module__.startswith("torchvision")}
+    assert CALLED_BY.keys() <= {base.__name__ for base in bases}
+    for base in bases:
+        calls = set()
+        find_calls(base, calls)
+        entries = [entry.split(":") for entry in CALLED_BY.get(base.__name__, ())]
+        listed = {(f"torchvision.{module}", name) for module, names in entries for name in names.split()}
+        assert calls <= listed, base
+        assert all(hasattr(importlib.import_module(module), name) for module, name in listed)
 
 
 def test_tridets_own_drop_ins_do_not_switch_it_off(monkeypatch):

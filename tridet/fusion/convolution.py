@@ -8,23 +8,24 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d
 
-from tridet.fusion.executor.network import FrozenNorm, GroupNorm, Network, Step
+from tridet.fusion.executor.network import Network
+from tridet.fusion.executor.steps import FrozenNorm, GroupNorm, Pair, Step
 from tridet.fusion.swap import can_bypass
 
 
 class Convolution(NamedTuple):
     """`conv`, then a frozen batch norm or a GroupNorm, a ReLU and a max pool, as far as there are any."""
 
-    conv: Any
+    conv: nn.Conv2d
     length: int = 1  # the number of modules that it stands for
     frozen_norm: FrozenBatchNorm2d | None = None
-    group_norm: Any = None
+    group_norm: nn.GroupNorm | None = None
     relu: bool = False
-    max_pool: Any = None
+    max_pool: nn.MaxPool2d | None = None
 
 
 def flatten(modules: Iterable[nn.Module]) -> list[nn.Module]:
-    """The modules, with each plain container that nothing watches replaced by what it holds."""
+    """The modules, with each plain container that has no hooks replaced by what it holds."""
     flat = []
     for module in modules:
         if can_bypass(module, nn.Sequential, Conv2dNormActivation):
@@ -60,14 +61,15 @@ def read_convolution(modules: Sequence[Any]) -> Convolution | None:
     )
 
 
-def read_linear(modules: Iterable[nn.Module]) -> Convolution | None:
-    """What stands for all the `modules`, if they are one convolution with at most a bias or a frozen batch norm."""
-    flat = flatten(modules)
-    found = read_convolution(flat)
-    return found if found is not None and found.length == len(flat) and not found.relu else None
+def read_linear(module: nn.Module) -> Convolution | None:
+    """What stands for all of `module`, if it is one convolution with at most a bias or a frozen batch norm."""
+    modules = flatten([module])
+    convolution = read_convolution(modules)
+    is_whole = convolution is not None and convolution.length == len(modules) and not convolution.relu
+    return convolution if is_whole else None
 
 
-def _pair(value: Any) -> tuple[int, ...]:
+def _pair(value: int | tuple[int, ...]) -> Pair:
     return tuple(value) if isinstance(value, (tuple, list)) else (value, value)
 
 
@@ -86,25 +88,22 @@ class NetworkBuilder:
         """The newest value."""
         return self.inputs + len(self.steps) - 1
 
-    def add(self, found: Convolution, source: int, **options: Any) -> int:
-        """Append a step, and return its value. `options` are further fields of `Step`."""
-        conv, pool = found.conv, found.max_pool
-        if found.frozen_norm is not None:
-            norm = found.frozen_norm
-            options["frozen_norm"] = FrozenNorm(len(self.constants), norm.eps)
-            self.constants += [norm.weight, norm.bias, norm.running_mean, norm.running_var]
-        if found.group_norm is not None:
-            norm = found.group_norm
-            options["group_norm"] = GroupNorm(
-                self._vector(norm.weight), self._vector(norm.bias), norm.num_groups, norm.eps
-            )
-        if pool is not None:
+    def add(self, convolution: Convolution, source: int, **fields: Any) -> int:
+        """Append a step, with these further `fields`, and return its value."""
+        conv = convolution.conv
+        if (frozen := convolution.frozen_norm) is not None:
+            fields["frozen_norm"] = FrozenNorm(len(self.constants), frozen.eps)
+            self.constants += [frozen.weight, frozen.bias, frozen.running_mean, frozen.running_var]
+        if (norm := convolution.group_norm) is not None:
+            weight, bias = self._vector(norm.weight), self._vector(norm.bias)
+            fields["group_norm"] = GroupNorm(weight, bias, norm.num_groups, norm.eps)
+        if (pool := convolution.max_pool) is not None:
             sizes = map(_pair, (pool.kernel_size, pool.stride, pool.padding, pool.dilation))
-            options["max_pool"] = (*sizes, pool.ceil_mode)
+            fields["max_pool"] = (*sizes, pool.ceil_mode)
         if conv.bias is not None:
-            options["bias"] = self._vector(conv.bias)
-        geometry = _pair(conv.stride), _pair(conv.padding), _pair(conv.dilation), conv.groups
-        self.steps.append(Step(source, *geometry, relu=found.relu, **options))
+            fields["bias"] = self._vector(conv.bias)
+        geometry = _pair(conv.stride), _pair(conv.padding), _pair(conv.dilation), conv.groups  # type: ignore[arg-type]
+        self.steps.append(Step(source, *geometry, relu=convolution.relu, **fields))
         self.weights.append(conv.weight)
         return self.last
 

@@ -10,7 +10,7 @@ from torchvision.models.detection.rpn import RPNHead
 from torchvision.models.resnet import BasicBlock, Bottleneck
 from torchvision.ops import FeaturePyramidNetwork
 
-from tridet.fusion.swap import Swapped, can_bypass, is_foreign, stock_class
+from tridet.fusion.swap import Swapped, can_bypass, is_custom, stock_class
 
 _FUSED_WHOLE = (BasicBlock, Bottleneck, FeaturePyramidNetwork, RPNHead)  # one obstacle stops all their convolutions
 
@@ -27,7 +27,7 @@ def fused_weights(model: nn.Module) -> set[int]:
     """The ids of the weights in the very networks that the model's modules would run now."""
     swapped = [module for module in model.modules() if isinstance(module, Swapped)]
     networks = [network for module in swapped for network in module.networks()]
-    return {id(weight) for network in networks for weight in network.tensors[0]}
+    return {id(weight) for network in networks for weight in network.weights}
 
 
 def coverage(part: nn.Module, fused: set[int], reason: str | None = None) -> Coverage:
@@ -46,7 +46,7 @@ def _why_not_fused(part: nn.Module, path: str) -> str:
     names = path.split(".")
     holders = [part.get_submodule(".".join(names[:depth])) for depth in range(len(names))]
     block = next((holder for holder in holders if isinstance(holder, _FUSED_WHOLE)), holders[-1])
-    if any(map(is_foreign, [*holders, *block.modules()])):
+    if any(map(is_custom, [*holders, *block.modules()])):
         return "a custom module"
     if any(isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm) for module in block.modules()):
         return "batch norm that is not frozen"

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
+from torchvision.models.detection.fcos import FCOSHead
+from torchvision.models.detection.retinanet import RetinaNetHead
 
-from tridet.fusion.convolution import NetworkBuilder, flatten
+from tridet.fusion.cache import read_cached
+from tridet.fusion.convolution import NetworkBuilder
 from tridet.fusion.executor.network import Network
-from tridet.fusion.plans import planned
-from tridet.fusion.sequence import Chain, add_modules
+from tridet.fusion.sequence import Chain, add_all
 
 Levels = list[Tensor]
 _RELU = nn.ReLU()
@@ -45,18 +47,19 @@ class Head:
 
 def _as_network(towers: Sequence[nn.Module], predictors: Sequence[Predictor]) -> Network | None:
     builder = NetworkBuilder()
-    hidden = [add_modules(builder, flatten([tower]), source=0) for tower in towers]
-    outputs = [add_modules(builder, flatten(own.modules), hidden[own.tower][0]) for own in predictors]
-    values = [value for value, _ in outputs]
-    whole = not any(rest for _, rest in (*hidden, *outputs)) and all(value not in dict(hidden) for value in values)
-    return builder.network(values) if whole else None
+    hidden = [value for tower in towers if (value := add_all(builder, [tower], source=0)) is not None]
+    if len(hidden) < len(towers):
+        return None
+    values = [add_all(builder, predictor.modules, hidden[predictor.tower]) for predictor in predictors]
+    outputs = [value for value in values if value is not None and value not in hidden]
+    return builder.network(outputs) if len(outputs) == len(predictors) else None
 
 
-def read_fcos_head(head: Any, centerness_tower: str, rectify: bool) -> Head:
+def read_fcos_head(head: FCOSHead, centerness_tower: str, relu: bool) -> Head:
     classifier, regressor = head.classification_head, head.regression_head
     predictors = [
         Predictor(0, [classifier.cls_logits]),
-        Predictor(1, [regressor.bbox_reg, _RELU] if rectify else [regressor.bbox_reg]),
+        Predictor(1, [regressor.bbox_reg, _RELU] if relu else [regressor.bbox_reg]),
     ]
     if regressor.bbox_ctrness is not None:
         predictors.append(Predictor(1 if centerness_tower == "box" else 0, [regressor.bbox_ctrness]))
@@ -64,14 +67,14 @@ def read_fcos_head(head: Any, centerness_tower: str, rectify: bool) -> Head:
 
 
 def fcos_outputs(
-    head: nn.Module, features: Sequence[Tensor], centerness_tower: str = "box", rectify: bool = False
+    head: nn.Module, features: Sequence[Tensor], centerness_tower: str = "box", relu: bool = False
 ) -> tuple[Levels, Levels, Levels | None]:
-    """An `FCOSHead`'s class logits; its distances, after a ReLU if `rectify`; and its center-ness logits, if any."""
-    logits, distances, *centerness = planned(head, read_fcos_head, centerness_tower, rectify)(features)
+    """An `FCOSHead`'s class logits; its distances, after a ReLU if `relu`; and its center-ness logits, if any."""
+    logits, distances, *centerness = read_cached(head, read_fcos_head, centerness_tower, relu)(features)
     return logits, distances, centerness[0] if centerness else None
 
 
-def read_retinanet_head(head: Any) -> Head:
+def read_retinanet_head(head: RetinaNetHead) -> Head:
     classifier, regressor = head.classification_head, head.regression_head
     predictors = [Predictor(0, [classifier.cls_logits]), Predictor(1, [regressor.bbox_reg])]
     return Head([classifier.conv, regressor.conv], predictors)
@@ -79,4 +82,4 @@ def read_retinanet_head(head: Any) -> Head:
 
 def retinanet_outputs(head: nn.Module, features: Sequence[Tensor]) -> list[Levels]:
     """A `RetinaNetHead`'s class logits and deltas."""
-    return planned(head, read_retinanet_head)(features)
+    return read_cached(head, read_retinanet_head)(features)

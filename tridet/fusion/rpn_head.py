@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,13 +11,13 @@ from torchvision.models.detection.rpn import RPNHead
 from torchvision.ops import Conv2dNormActivation
 
 from tridet import ops
+from tridet.fusion.cache import read_cached
 from tridet.fusion.heads import Head, Predictor
-from tridet.fusion.plans import planned
 from tridet.fusion.swap import can_bypass
 from tridet.ops.layout import same_dtype
 
 
-def _is_square(conv: Any, size: int) -> bool:
+def _is_square(conv: nn.Conv2d, size: int) -> bool:
     """Whether it is a plain convolution with a bias, of this size, that keeps a map's."""
     if not can_bypass(conv, nn.Conv2d) or conv.bias is None:
         return False
@@ -26,7 +25,7 @@ def _is_square(conv: Any, size: int) -> bool:
     return geometry == ((size, size), (size // 2, size // 2), (1, 1), (1, 1), 1, "zeros")
 
 
-def _is_stock_block(block: Any) -> bool:
+def _is_stock_block(block: Conv2dNormActivation) -> bool:
     if not can_bypass(block, Conv2dNormActivation) or len(block) != 2:
         return False
     return _is_square(block[0], 3) and can_bypass(block[1], nn.ReLU)
@@ -54,7 +53,7 @@ class RPNOutputs:
     def __init__(self, head: RPNHead, features: Sequence[Tensor], samples: int) -> None:
         self.head = head
         self.features = same_dtype(features)
-        self.fused = planned(head, read_rpn_head) if type(head) is RPNHead else None
+        self.fused = read_cached(head, read_rpn_head) if type(head) is RPNHead else None
         self.patch_size = 2 * len(head.conv) + 1 if self.fused else 1
         cells = sum(level.shape[2] * level.shape[3] for level in features)
         self.sparse = self.fused is not None and samples * self.patch_size**2 <= 2 * cells

@@ -18,7 +18,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -27,13 +27,24 @@ import triton.language as tl
 from tridet_kernels.primitives.levels import count_blocks, floats, locate, pick
 from tridet_kernels.runtime.launch import cdiv, power_of_two
 
+Maps = Sequence[torch.Tensor]
+Size = tuple[int, int]  # height and width
 TILE = tl.constexpr(4096)  # elements that a program takes in one step
-MOST_CHANNELS = 256  # in a block
+MAX_CHANNELS = 256  # in a block
 LARGE_LEVEL = 40_000  # pixels in all images; two of 800x1344 have 33,600 at stride 8
 
 
+class _Slot(NamedTuple):
+    """One level's place. A slot of no size gets no programs."""
+
+    level: Size = (0, 0)
+    size: Size = (0, 0)
+    corner: tuple[int, int] = (0, 0)  # top and left
+    canvas: Size = (0, 0)
+
+
 class Slots(NamedTuple):
-    """Each level's size, its slot's, the slot's corner, and its canvas's size. See `levels` for why they are floats."""
+    """All the levels' places, as the kernels take them. See `levels` for why they are floats."""
 
     heights: tuple[float, ...]
     widths: tuple[float, ...]
@@ -47,14 +58,14 @@ class Slots(NamedTuple):
 
 class ChunkShape(NamedTuple):
     elements: int
-    most_channels: int = MOST_CHANNELS
+    max_channels: int = MAX_CHANNELS
 
 
 class Chunks(NamedTuple):
     """How to launch a kernel on all the chunks."""
 
     grid: tuple[int, int]
-    arguments: tuple[Any, ...]  # the run of its parameters: slots, per_image, CHANNELS, BLOCK and CHUNK
+    arguments: tuple[Slots, int, int, int, int]  # its parameters slots, per_image, CHANNELS, BLOCK and CHUNK
     per_image: int
     size: int
 
@@ -69,19 +80,19 @@ class Layout:
         self.sizes = [(height, width) for _, _, height, width in shapes]
         height, width = self.sizes[0]
         self.alone = int(len(shapes) == 1 or self.images * height * width > LARGE_LEVEL)  # levels that share nothing
-        own = [(height, width, height, width, 0, 0, height, width)][: self.alone]
+        separate = [_Slot(level=size, size=size, canvas=size) for size in self.sizes[: self.alone]]
         shared = _side_by_side(self.sizes[self.alone :])
-        self.canvas_sizes = [slot[-2:] for slot in own + shared[:1]]
-        self.slots = Slots._make(map(floats, zip(*own, *shared)))
-        self.shared_slots = Slots._make(map(floats, zip(*[(0,) * 8] * self.alone, *shared)))
-        self._chunks: dict[tuple[Any, ...], Chunks] = {}
+        self.canvas_sizes = [slot.canvas for slot in separate + shared[:1]]
+        self.slots = _by_field(separate + shared)
+        self.shared_slots = _by_field([_Slot()] * self.alone + shared)
+        self._chunks: dict[tuple[int, ChunkShape, bool, bool], Chunks] = {}
 
     def chunks(self, channels: int, shape: ChunkShape, whole_slots: bool, shared_only: bool = False) -> Chunks:
         """A kernel that writes canvases takes `whole_slots`, to put zeros around the levels."""
         key = channels, shape, whole_slots, shared_only
         if key not in self._chunks:
             slots = self.shared_slots if shared_only else self.slots
-            block, blocks = channel_blocks(channels, shape.most_channels)
+            block, blocks = channel_blocks(channels, shape.max_channels)
             size = shape.elements // block
             extents = (slots.slot_heights, slots.slot_widths) if whole_slots else (slots.heights, slots.widths)
             per_image = count_blocks(*extents, 1, size)
@@ -93,23 +104,29 @@ class Layout:
 _layout = functools.lru_cache(256)(Layout)
 
 
-def layout_of(levels: Sequence[torch.Tensor]) -> Layout:
+def layout_of(levels: Maps) -> Layout:
     return _layout(tuple([level.shape for level in levels]))
 
 
-def _side_by_side(sizes: Sequence[tuple[int, int]]) -> list[tuple[int, ...]]:
-    """The fields of `Slots` for each level: the first on the left, and the others in a column beside it."""
+def _side_by_side(sizes: Sequence[Size]) -> list[_Slot]:
+    """The first level on the left, and the others in a column beside it."""
     if not sizes:
         return []
-    first, *stacked = sizes
+    (first_height, first_width), *stacked = sizes
     *tops, bottom = accumulate([height + 1 for height, _ in stacked], initial=0)
-    left = first[1] + 1
+    left = first_width + 1
     column_width = max([width for _, width in stacked], default=0)
-    canvas = max(first[0], bottom - 1), left + column_width
-    slots: list[tuple[int, ...]] = [(*first, canvas[0], left, 0, 0, *canvas)]
-    for size, top, end in zip(stacked, tops, [*tops[1:], canvas[0]]):
-        slots.append((*size, end - top, column_width, top, left, *canvas))
+    canvas_height = max(first_height, bottom - 1)
+    canvas = canvas_height, left + column_width
+    slots = [_Slot(sizes[0], (canvas_height, left), (0, 0), canvas)]
+    for level, top, end in zip(stacked, tops, [*tops[1:], canvas_height]):
+        slots.append(_Slot(level, (end - top, column_width), (top, left), canvas))
     return slots
+
+
+def _by_field(slots: Sequence[_Slot]) -> Slots:
+    rows = [(*slot.level, *slot.size, *slot.corner, *slot.canvas) for slot in slots]
+    return Slots._make(map(floats, zip(*rows)))
 
 
 def new_map(like: torch.Tensor, images: int, channels: int, height: int, width: int) -> torch.Tensor:
@@ -118,13 +135,13 @@ def new_map(like: torch.Tensor, images: int, channels: int, height: int, width: 
     return like.new_empty_strided((images, channels, height, width), strides)
 
 
-def new_maps(like: torch.Tensor, sizes: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
+def new_maps(like: torch.Tensor, sizes: Sequence[Size]) -> Maps:
     """Maps of these sizes, with the images and channels of `like`."""
     images, channels, _, _ = like.shape
     return [new_map(like, images, channels, height, width) for height, width in sizes]
 
 
-def dense_maps(maps: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def dense_maps(maps: Maps) -> Maps:
     """Maps from elsewhere as the kernels assume: channels-last and aligned."""
     return [
         level.clone(memory_format=torch.channels_last)
@@ -134,20 +151,20 @@ def dense_maps(maps: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     ]
 
 
-def as_pair(canvases: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+def as_pair(canvases: Maps) -> tuple[torch.Tensor, torch.Tensor]:
     """The first level's canvas and the others', which may be the same one. This is how kernels take canvases."""
     return canvases[0], canvases[-1]
 
 
 @functools.lru_cache(256)
-def channel_blocks(channels: int, most: int = MOST_CHANNELS) -> tuple[int, int]:
+def channel_blocks(channels: int, limit: int = MAX_CHANNELS) -> tuple[int, int]:
     """The channels that a program takes, and how many programs it takes to cover them."""
-    block = min(most, power_of_two(channels))
+    block = min(limit, power_of_two(channels))
     return block, cdiv(channels, block)
 
 
 @triton.jit
-def own_row(height: tl.tensor, width: tl.tensor, PIXELS: tl.constexpr) -> tl.tuple:
+def program_row(height: tl.tensor, width: tl.tensor, PIXELS: tl.constexpr) -> tl.tuple:
     """For a program that takes PIXELS of one row of a lone map: its image, y, [PIXELS, 1] x, and those pixels."""
     blocks = tl.cdiv(width, PIXELS)
     row = tl.program_id(0) // blocks
@@ -168,7 +185,7 @@ class Chunk(NamedTuple):
 
 
 @triton.jit
-def own_chunk(slots: tl.tuple, per_image: tl.tensor, CHUNK: tl.constexpr, WHOLE_SLOTS: tl.constexpr) -> tl.tuple:
+def program_chunk(slots: tl.tuple, per_image: tl.tensor, CHUNK: tl.constexpr, WHOLE_SLOTS: tl.constexpr) -> tl.tuple:
     """Undo `Layout.chunks` for this program."""
     heights = slots.slot_heights if WHOLE_SLOTS else slots.heights
     widths = slots.slot_widths if WHOLE_SLOTS else slots.widths
@@ -195,7 +212,7 @@ def _of_level(values: tl.tuple, level: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def own_map(maps: tl.tuple, chunk: tl.tuple) -> tl.tensor:
+def chunk_map(maps: tl.tuple, chunk: tl.tuple) -> tl.tensor:
     """The chunk's map, among one for each level or among the canvases."""
     return pick(maps, tl.minimum(chunk.level, len(maps) - 1))
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 import triton.language as tl
 
@@ -12,16 +10,16 @@ from tridet_kernels.layers.canvas import (
     Chunks,
     ChunkShape,
     Layout,
+    Maps,
     as_pair,
+    chunk_map,
     find_pixels,
     new_maps,
-    own_chunk,
-    own_map,
+    program_chunk,
 )
-from tridet_kernels.layers.epilogue import rectify
+from tridet_kernels.layers.epilogue import apply_relu
 from tridet_kernels.runtime.launch import LaunchCache, kernel, warps
 
-Maps = Sequence[torch.Tensor]
 ONE_TILE = ChunkShape(TILE.value)
 SUMMED = ChunkShape(8 * TILE.value)
 
@@ -41,19 +39,19 @@ def canvas_epilogue_kernel(
     RELU: tl.constexpr,
 ) -> None:
     """target = relu(source + bias) on each level, and 0 around it on a canvas."""
-    chunk = own_chunk(slots, per_image, CHUNK, TO_CANVAS)
+    chunk = program_chunk(slots, per_image, CHUNK, TO_CANVAS)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     index = tl.arange(0, CHUNK)[:, None]
     source, on_level = find_pixels(chunk, index, FROM_CANVAS)
     target, _ = find_pixels(chunk, index, TO_CANVAS)
-    values = tl.load(own_map(sources, chunk) + source * CHANNELS + channel, on_level & (channel < CHANNELS))
+    values = tl.load(chunk_map(sources, chunk) + source * CHANNELS + channel, on_level & (channel < CHANNELS))
     if bias is not None:
         values = values.to(tl.float32) + tl.load(bias + channel, channel < CHANNELS).to(tl.float32)
     if RELU:
-        values = rectify(values)
+        values = apply_relu(values)
     values = tl.where(on_level, values, 0.0)
     tl.store(
-        own_map(targets, chunk) + target * CHANNELS + channel, values, (index < chunk.count) & (channel < CHANNELS)
+        chunk_map(targets, chunk) + target * CHANNELS + channel, values, (index < chunk.count) & (channel < CHANNELS)
     )
 
 
@@ -71,7 +69,7 @@ def canvas_epilogue_backward_kernel(
     TO_CANVAS: tl.constexpr,
 ) -> None:
     """gradient = upstream where output > 0, and 0 elsewhere. The bias's is its sum, of which a program stores part."""
-    chunk = own_chunk(slots, per_image, CHUNK, True)
+    chunk = program_chunk(slots, per_image, CHUNK, True)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     total = tl.zeros((TILE // BLOCK, BLOCK), tl.float32)
     for start in range(0, chunk.count, TILE // BLOCK):
@@ -79,12 +77,12 @@ def canvas_epilogue_backward_kernel(
         target, on_level = find_pixels(chunk, index, TO_CANVAS)
         source, _ = find_pixels(chunk, index, True)
         mask = on_level & (channel < CHANNELS)
-        gradient = tl.load(own_map(upstream, chunk) + target * CHANNELS + channel, mask, 0.0).to(tl.float32)
+        gradient = tl.load(chunk_map(upstream, chunk) + target * CHANNELS + channel, mask, 0.0).to(tl.float32)
         if outputs is not None:
-            output = tl.load(own_map(outputs, chunk) + target * CHANNELS + channel, mask, 0.0)
+            output = tl.load(chunk_map(outputs, chunk) + target * CHANNELS + channel, mask, 0.0)
             gradient = tl.where(output <= 0, 0.0, gradient)
         in_slot = (index < chunk.count) & (channel < CHANNELS)
-        tl.store(own_map(gradients, chunk) + source * CHANNELS + channel, gradient, in_slot)
+        tl.store(chunk_map(gradients, chunk) + source * CHANNELS + channel, gradient, in_slot)
         total += gradient
     row = partials + tl.program_id(0).to(tl.int64) * CHANNELS
     tl.store(row + channel, tl.sum(total, 0, keep_dims=True), channel < CHANNELS)
@@ -113,7 +111,7 @@ def _launch(
     )
 
 
-def pack(cache: LaunchCache, levels: Maps, layout: Layout) -> list[torch.Tensor]:
+def pack(cache: LaunchCache, levels: Maps, layout: Layout) -> Maps:
     """The canvases. A level that is a canvas by itself is not copied."""
     canvases = [*levels[: layout.alone], *new_maps(levels[0], layout.canvas_sizes[layout.alone :])]
     chunks = layout.chunks(levels[0].shape[1], ONE_TILE, whole_slots=True, shared_only=True)
@@ -121,7 +119,7 @@ def pack(cache: LaunchCache, levels: Maps, layout: Layout) -> list[torch.Tensor]
     return canvases
 
 
-def unpack(cache: LaunchCache, canvases: Maps, layout: Layout) -> list[torch.Tensor]:
+def unpack(cache: LaunchCache, canvases: Maps, layout: Layout) -> Maps:
     """Undo `pack`."""
     levels = [*canvases[: layout.alone], *new_maps(canvases[0], layout.sizes[layout.alone :])]
     chunks = layout.chunks(canvases[0].shape[1], ONE_TILE, whole_slots=False, shared_only=True)
@@ -137,18 +135,18 @@ def canvas_epilogue(
     layout: Layout,
     relu: bool,
     to_canvas: bool,
-) -> list[torch.Tensor]:
+) -> Maps:
     """Fill `targets`, which may be `canvases` themselves. Without `to_canvas`, give each level a map of its own."""
     if not to_canvas:
         targets = [*targets[: layout.alone], *new_maps(canvases[0], layout.sizes[layout.alone :])]
     chunks = layout.chunks(canvases[0].shape[1], ONE_TILE, whole_slots=to_canvas)
     _launch(cache, chunks, canvases, targets, from_canvas=True, to_canvas=to_canvas, bias=bias, relu=relu)
-    return list(targets)
+    return targets
 
 
 def canvas_epilogue_backward(
     cache: LaunchCache, upstream: Maps, outputs: Maps, layout: Layout, to_canvas: bool
-) -> tuple[list[torch.Tensor], torch.Tensor]:
+) -> tuple[Maps, torch.Tensor]:
     """The gradients of the canvases, and the partial sums of the bias's. `outputs` is empty without ReLU."""
     channels = upstream[0].shape[1]
     chunks = layout.chunks(channels, SUMMED, whole_slots=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -12,7 +14,22 @@ from tridet_kernels.runtime.launch import LaunchCache, cdiv, kernel
 
 CHUNK_SIZE = 8192  # elements per program, which it takes a tile at a time
 SUMMED_CHUNK_SIZE = 32768  # in a backward pass that stores partial sums
-_relu_backward = torch.ops.aten.threshold_backward.default
+relu_backward = torch.ops.aten.threshold_backward.default
+
+
+class Epilogue(NamedTuple):
+    """What follows a convolution: relu(x + bias + residual)."""
+
+    biases: torch.Tensor | None
+    bias_starts: tuple[int, ...]  # the bias is the sum of the vectors that start here in `biases`
+    residual: torch.Tensor | None
+    resizes: bool  # the residual, to its nearest pixels
+    relu: bool
+
+    def addends(self, shape: torch.Size) -> tuple[object, ...]:
+        """A kernel's `biases`, `bias_starts`, `residual` and `resize`, for a map of this shape."""
+        resize = None if self.residual is None else resize_to_fit(shape, self.residual.shape, self.resizes)
+        return self.biases, self.bias_starts, self.residual, resize
 
 
 @triton.jit
@@ -26,7 +43,7 @@ def load_bias(biases: tl.tensor, starts: tl.tuple, channel: tl.tensor, channels:
 
 
 @triton.jit
-def rectify(values: tl.tensor) -> tl.tensor:
+def apply_relu(values: tl.tensor) -> tl.tensor:
     """ReLU, which keeps a NaN."""
     return tl.where(values < 0, 0.0, values)
 
@@ -58,7 +75,7 @@ def epilogue_kernel(
         values = tl.load(source + offset, mask).to(tl.float32) + bias
         if residual is not None:
             values += tl.load(residual + residual_pixels(first, index, resize) * CHANNELS + channel, mask)
-        tl.store(target + offset, rectify(values) if RELU else values, mask)
+        tl.store(target + offset, apply_relu(values) if RELU else values, mask)
 
 
 @kernel(triton.Config({"TILE": 4096}, num_warps=8), triton.Config({"TILE": 2048}, num_warps=4))
@@ -99,25 +116,14 @@ def epilogue_backward_kernel(
         tl.store(row + channel, tl.sum(total, 0, keep_dims=True), channel < CHANNELS)
 
 
-def epilogue(
-    cache: LaunchCache,
-    source: torch.Tensor,
-    target: torch.Tensor,
-    biases: torch.Tensor | None,
-    bias_starts: tuple[int, ...],
-    residual: torch.Tensor | None,
-    resizes: bool,
-    relu: bool,
-) -> None:
+def epilogue(cache: LaunchCache, source: torch.Tensor, target: torch.Tensor, after: Epilogue) -> None:
     images, channels, height, width = shape = source.shape
-    resize = None if residual is None else resize_to_fit(shape, residual.shape, resizes)
     pixels = images * height * width
     block, blocks = channel_blocks(channels)
     chunk = CHUNK_SIZE // block
     grid = cdiv(pixels, chunk), blocks
-    epilogue_kernel.launch_at(
-        cache, grid, source, target, biases, bias_starts, residual, resize, pixels, channels, block, chunk, relu
-    )
+    addends = after.addends(shape)
+    epilogue_kernel.launch_at(cache, grid, source, target, *addends, pixels, channels, block, chunk, after.relu)
 
 
 def epilogue_backward(
@@ -129,7 +135,7 @@ def epilogue_backward(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The gradient of the source, which is also the residual's before resizing; and the bias's partial sums."""
     if second_upstream is None and not with_bias:  # one of PyTorch's kernels does it all, and is cheaper to launch
-        return upstream if output is None else _relu_backward(upstream, output, 0), None
+        return upstream if output is None else relu_backward(upstream, output, 0), None
     images, channels, height, width = upstream.shape
     pixels = images * height * width
     block, blocks = channel_blocks(channels)

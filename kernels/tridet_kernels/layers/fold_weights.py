@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -18,7 +18,7 @@ from tridet_kernels.runtime.launch import INTERPRETING, LaunchCache, cdiv, kerne
 
 FILTERS = tl.constexpr(16 if INTERPRETING else 2)  # per program: a GPU wants many, and the interpreter few
 COLUMNS = tl.constexpr(1024)  # of a filter, per step
-MOST_WEIGHTS = 24  # per launch, since their pointers are the kernel's arguments
+MAX_WEIGHTS = 24  # per launch, since their pointers are the kernel's arguments
 ALIGNMENT = tl.constexpr(128)  # in elements: where a folded weight, or a norm's terms, may start
 
 
@@ -55,7 +55,7 @@ class Filters(NamedTuple):
 
 
 @triton.jit
-def _own_filters(table: tl.tuple) -> tl.tuple:
+def _program_filters(table: tl.tuple) -> tl.tuple:
     weight = tl.zeros((), tl.int32)
     for other in tl.static_range(1, len(table.first_programs)):
         weight += (tl.program_id(0) >= table.first_programs[other]).to(tl.int32)
@@ -74,17 +74,17 @@ def _own_filters(table: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def _scale_and_transpose(
-    source: tl.tensor, target: tl.tensor, scale: tl.tensor, own: tl.tuple, rows: tl.tensor, columns: tl.tensor
+    source: tl.tensor, target: tl.tensor, scale: tl.tensor, filters: tl.tuple, rows: tl.tensor, columns: tl.tensor
 ) -> None:
     """target = scale * source. If the weight is transposed, a filter goes from [rows, columns] to [columns, rows]."""
-    start = own.index.to(tl.int64) * (rows * columns)
+    start = filters.index.to(tl.int64) * (rows * columns)
     source += start
     target += start
     for first in range(0, rows * columns, COLUMNS):
         place = first + tl.arange(0, COLUMNS)[None, :]
-        mask = (own.index < own.count) & (place < rows * columns)
+        mask = (filters.index < filters.count) & (place < rows * columns)
         read = place
-        if own.transposed:
+        if filters.transposed:
             read = place % rows * columns + place // rows
         tl.store(target + place, tl.load(source + read, mask).to(tl.float32) * scale, mask)
 
@@ -98,19 +98,19 @@ def fold_weights_kernel(
     table: tl.tuple,
 ) -> None:
     """scale = gamma / sqrt(variance + eps); shift = beta - mean * scale; folded = scale * weight."""
-    own = _own_filters(table)
+    filters = _program_filters(table)
     scale = 1.0
     if norms is not None:
-        real = own.index < own.count
-        variance = tl.load(pick(norms.variances, own.weight) + own.index, real).to(tl.float32)
-        gamma = tl.load(pick(norms.gammas, own.weight) + own.index, real)
-        beta = tl.load(pick(norms.betas, own.weight) + own.index, real)
-        mean = tl.load(pick(norms.means, own.weight) + own.index, real)
-        scale = gamma * tl.rsqrt(variance + pick(table.eps, own.weight))
-        tl.store(terms + own.term, beta - mean * scale, real)
-        tl.store(terms + own.term + own.count, scale, real)
-    target = folded + pick(table.starts, own.weight).to(tl.int64) * ALIGNMENT
-    _scale_and_transpose(pick(weights, own.weight), target, scale, own, own.inputs, own.taps)
+        real = filters.index < filters.count
+        variance = tl.load(pick(norms.variances, filters.weight) + filters.index, real).to(tl.float32)
+        gamma = tl.load(pick(norms.gammas, filters.weight) + filters.index, real)
+        beta = tl.load(pick(norms.betas, filters.weight) + filters.index, real)
+        mean = tl.load(pick(norms.means, filters.weight) + filters.index, real)
+        scale = gamma * tl.rsqrt(variance + pick(table.eps, filters.weight))
+        tl.store(terms + filters.term, beta - mean * scale, real)
+        tl.store(terms + filters.term + filters.count, scale, real)
+    target = folded + pick(table.starts, filters.weight).to(tl.int64) * ALIGNMENT
+    _scale_and_transpose(pick(weights, filters.weight), target, scale, filters, filters.inputs, filters.taps)
 
 
 @kernel(*warps(8))
@@ -121,9 +121,10 @@ def fold_weights_backward_kernel(
     table: tl.tuple,
 ) -> None:
     """gradient = scale * upstream."""
-    own = _own_filters(table)
-    scale = 1.0 if terms is None else tl.load(terms + own.term + own.count, own.index < own.count)
-    _scale_and_transpose(pick(upstream, own.weight), pick(gradients, own.weight), scale, own, own.taps, own.inputs)
+    filters = _program_filters(table)
+    scale = 1.0 if terms is None else tl.load(terms + filters.term + filters.count, filters.index < filters.count)
+    source = pick(upstream, filters.weight)
+    _scale_and_transpose(source, pick(gradients, filters.weight), scale, filters, filters.taps, filters.inputs)
 
 
 class View(NamedTuple):
@@ -143,39 +144,40 @@ class _Launch(NamedTuple):
 
 
 class Folding:
-    """The launches for some weights, their frozen norms (or None), and those of them that are `trained`."""
+    """The launches for some weights. A weight's norm is its gamma, beta, mean and variance, or is empty."""
 
     def __init__(
         self,
         weights: Sequence[torch.Tensor],
-        norms: Sequence[Any],
-        constants: Sequence[torch.Tensor],
+        norms: Sequence[Sequence[torch.Tensor]],
+        eps: Sequence[float],
         dtype: torch.dtype,
         trained: Sequence[bool],
     ) -> None:
         self.weights = weights
         self.dtype = dtype
-        self.eps = [norm.eps if norm else 0 for norm in norms]
-        self.norms = [constants[norm.first : norm.first + 4] if norm else [] for norm in norms]
+        self.eps = eps
+        self.norms = norms
         self.contiguous = [w.is_contiguous() or not w.is_contiguous(memory_format=torch.channels_last) for w in weights]
         self.dense = all(weight.is_contiguous() == flag for weight, flag in zip(weights, self.contiguous))
         *self.starts, self.size = _aligned_starts([weight.numel() for weight in weights])
-        *self.shift_starts, self.terms = _aligned_starts([2 * len(weight) for weight in weights])
+        *self.shift_starts, self.term_count = _aligned_starts([2 * len(weight) for weight in weights])
         self.views = []
         for weight, start in zip(weights, self.starts):
             _, inputs, height, width = weight.shape
             self.views.append(View(tuple(weight.shape), (height * width * inputs, 1, width * inputs, inputs), start))
         self.launches = self._launches(range(len(weights)))
-        self.backward_launches = self._launches([index for index, own in enumerate(trained) if own])
+        self.backward_launches = self._launches([index for index in range(len(weights)) if trained[index]])
 
     def _launches(self, chosen: Sequence[int]) -> list[_Launch]:
         kinds: dict[tuple[torch.dtype, ...], list[int]] = {}  # one launch takes one kind
         for index in chosen:
-            kinds.setdefault(tuple(own.dtype for own in (self.weights[index], *self.norms[index])), []).append(index)
+            dtypes = tuple(tensor.dtype for tensor in (self.weights[index], *self.norms[index]))
+            kinds.setdefault(dtypes, []).append(index)
         return [
-            self._launch(alike[start : start + MOST_WEIGHTS])
+            self._launch(alike[start : start + MAX_WEIGHTS])
             for alike in kinds.values()
-            for start in range(0, len(alike), MOST_WEIGHTS)
+            for start in range(0, len(alike), MAX_WEIGHTS)
         ]
 
     def _launch(self, members: list[int]) -> _Launch:
@@ -199,10 +201,10 @@ class Folding:
         """All the folded weights, for `views` to pick from; and the norms' terms, for `shift_starts`."""
         weights = self._dense_weights()
         folded = weights[0].new_empty(self.size, dtype=self.dtype)
-        terms = folded.new_empty(self.terms, dtype=torch.float32)
+        terms = folded.new_empty(self.term_count, dtype=torch.float32)
         for members, norms, grid, table, cache in self.launches:
-            own = tuple([weights[index] for index in members])
-            fold_weights_kernel.launch_at(cache, grid, folded, own, norms, terms, table)
+            sources = tuple([weights[index] for index in members])
+            fold_weights_kernel.launch_at(cache, grid, folded, sources, norms, terms, table)
         return folded, terms
 
     def backward(self, upstream: Sequence[torch.Tensor | None], terms: torch.Tensor) -> list[torch.Tensor | None]:
@@ -214,7 +216,7 @@ class Folding:
                 gradients[index] = torch.empty_like(weights[index])
             sources = tuple([upstream[index] for index in members])
             targets = tuple([gradients[index] for index in members])
-            fold_weights_backward_kernel.launch_at(cache, grid, sources, targets, norms and terms, table)
+            fold_weights_backward_kernel.launch_at(cache, grid, sources, targets, terms if norms else None, table)
         return gradients
 
 

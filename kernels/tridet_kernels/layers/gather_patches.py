@@ -38,16 +38,16 @@ def gather_patches_kernel(
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     patch, in_patch = tap // (SIZE * SIZE), (tap % (SIZE * SIZE)).to(tl.int32)
     centre, image = tl.load(centres + patch, tap < taps, -1).to(tl.int32), patch // per_image
-    values, found = tl.zeros((TAPS, BLOCK), patches.dtype.element_ty), tap < 0
+    values, inside = tl.zeros((TAPS, BLOCK), patches.dtype.element_ty), tap < 0
     for level in tl.static_range(len(maps)):
         height, width = heights[level].to(tl.int32), widths[level].to(tl.int32)
         y, x = centre // width + in_patch // SIZE - SIZE // 2, centre % width + in_patch % SIZE - SIZE // 2
         here = (centre >= 0) & (centre < height * width) & (y >= 0) & (y < height) & (x >= 0) & (x < width)
         offset = map_offset(image[:, None], channel, (y * width + x)[:, None], height * width, CHANNELS, CHANNELS_LAST)
         values = tl.load(maps[level] + offset, here[:, None] & (channel < CHANNELS), values)
-        found, centre = found | here, centre - height * width
+        inside, centre = inside | here, centre - height * width
     tl.store(patches + tap[:, None] * CHANNELS + channel, values, (tap < taps)[:, None] & (channel < CHANNELS))
-    tl.store(on_map + tap, found, (tap < taps) & (tl.program_id(1) == 0))
+    tl.store(on_map + tap, inside, (tap < taps) & (tl.program_id(1) == 0))
 
 
 @kernel(*warps(4, 8))

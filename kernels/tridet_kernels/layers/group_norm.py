@@ -7,20 +7,19 @@ that applies those. Variances are merged from each chunk's own, so a large mean 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from tridet_kernels.layers.canvas import ChunkShape, Layout, as_pair, find_pixels, own_chunk, own_map
+from tridet_kernels.layers.canvas import ChunkShape, Layout, Maps, as_pair, chunk_map, find_pixels, program_chunk
 from tridet_kernels.runtime.launch import LaunchCache, cdiv, kernel, power_of_two
 
 TILE = tl.constexpr(2048)  # elements that a program takes in one step
 # With few channels a chunk has many pixels, so that its sums and its parameters are a small part of the work.
-SUMMED = ChunkShape(16 * TILE.value, most_channels=64)
-APPLIED = ChunkShape(8 * TILE.value, most_channels=64)
+SUMMED = ChunkShape(16 * TILE.value, max_channels=64)
+APPLIED = ChunkShape(8 * TILE.value, max_channels=64)
 # STAGES is the number of tiles whose loads are under way at once.
 STREAMING = [triton.Config({"STAGES": 4}, num_warps=count) for count in (4, 8)]
 
@@ -88,7 +87,7 @@ def normalise(x: tl.tensor, normaliser: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def own_groups(
+def program_groups(
     slots: tl.tuple,
     per_image: tl.tensor,
     CHUNK: tl.constexpr,
@@ -97,9 +96,9 @@ def own_groups(
     GROUP_BLOCK: tl.constexpr,
     MEMBER_BLOCK: tl.constexpr,
 ) -> tl.tuple:
-    own = tl.program_id(0).to(tl.int64)
+    program = tl.program_id(0).to(tl.int64)
     level = tl.program_id(0) % len(slots.heights)
-    first_chunk = own // len(slots.heights) * per_image
+    first_chunk = program // len(slots.heights) * per_image
     pixels = tl.zeros((), tl.int32)
     for other in tl.static_range(len(slots.heights)):
         size = slots.heights[other].to(tl.int32) * slots.widths[other].to(tl.int32)
@@ -108,7 +107,7 @@ def own_groups(
     group = tl.program_id(1) * GROUP_BLOCK + tl.arange(0, GROUP_BLOCK)[:, None]
     member = tl.arange(0, MEMBER_BLOCK)[None, :]
     real = (group < GROUPS) & (member < MEMBERS)
-    return Groups(first_chunk, pixels, group * MEMBERS + member, real, own * 2 * GROUPS + group, group < GROUPS)
+    return Groups(first_chunk, pixels, group * MEMBERS + member, real, program * 2 * GROUPS + group, group < GROUPS)
 
 
 @kernel(*STREAMING)
@@ -123,9 +122,9 @@ def group_norm_moments_kernel(
     STAGES: tl.constexpr,
 ) -> None:
     """For each chunk and channel: the mean of x, and the sum of (x - mean)^2."""
-    chunk = own_chunk(slots, per_image, CHUNK, False)
+    chunk = program_chunk(slots, per_image, CHUNK, False)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    source = own_map(canvases, chunk) + channel
+    source = chunk_map(canvases, chunk) + channel
     first, _ = find_pixels(chunk, 0, True)
     centre = tl.load(source + first * CHANNELS, channel < CHANNELS, 0.0).to(tl.float32)  # near the mean
     sums = tl.zeros((TILE // BLOCK, BLOCK), tl.float32)
@@ -159,17 +158,17 @@ def group_norm_statistics_kernel(
     STEP: tl.constexpr,
 ) -> None:
     """For each image, level and group: the mean of x + bias, and 1 / sqrt(its variance + eps)."""
-    own = own_groups(slots, per_image, CHUNK, GROUPS, MEMBERS, GROUP_BLOCK, MEMBER_BLOCK)
-    shift = per_channel(bias, own.channel, own.real)[None]
-    elements = own.pixels.to(tl.float32) * MEMBERS
+    groups = program_groups(slots, per_image, CHUNK, GROUPS, MEMBERS, GROUP_BLOCK, MEMBER_BLOCK)
+    shift = per_channel(bias, groups.channel, groups.real)[None]
+    elements = groups.pixels.to(tl.float32) * MEMBERS
     mean = tl.zeros((GROUP_BLOCK, 1), tl.float32)
     for power in tl.static_range(1, 3):  # the first moment, then the second around it
         total = tl.zeros((STEP, GROUP_BLOCK, MEMBER_BLOCK), tl.float32)
-        for start in range(0, tl.cdiv(own.pixels, CHUNK), STEP):
+        for start in range(0, tl.cdiv(groups.pixels, CHUNK), STEP):
             chunk = start + tl.arange(0, STEP)[:, None, None]
-            count = tl.minimum(own.pixels - chunk * CHUNK, CHUNK)
-            mask = (count > 0) & own.real[None]
-            row = partials + (own.first_chunk + chunk) * (2 * GROUPS * MEMBERS) + own.channel[None]
+            count = tl.minimum(groups.pixels - chunk * CHUNK, CHUNK)
+            mask = (count > 0) & groups.real[None]
+            row = partials + (groups.first_chunk + chunk) * (2 * GROUPS * MEMBERS) + groups.channel[None]
             gap = tl.load(row, mask, 0.0) + shift - mean[None]
             term = count * gap if power == 1 else count * gap * gap + tl.load(row + GROUPS * MEMBERS, mask, 0.0)
             total += tl.where(mask, term, 0.0)
@@ -177,8 +176,8 @@ def group_norm_statistics_kernel(
         if power == 1:
             mean = moment
         else:
-            tl.store(statistics + own.place, mean, own.real_group)
-            tl.store(statistics + own.place + GROUPS, tl.rsqrt(tl.abs(moment) + eps), own.real_group)
+            tl.store(statistics + groups.place, mean, groups.real_group)
+            tl.store(statistics + groups.place + GROUPS, tl.rsqrt(tl.abs(moment) + eps), groups.real_group)
 
 
 @kernel(*STREAMING)
@@ -196,16 +195,16 @@ def group_norm_kernel(
     STAGES: tl.constexpr,
 ) -> None:
     """output = relu(gamma * normalised + beta) on each level, and 0 around it."""
-    chunk = own_chunk(slots, per_image, CHUNK, True)
+    chunk = program_chunk(slots, per_image, CHUNK, True)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     normaliser = load_normaliser(parameters, statistics, slots, chunk, channel, CHANNELS, GROUPS)
     for start in tl.range(0, chunk.count, TILE // BLOCK, num_stages=STAGES):
         index = start + tl.arange(0, TILE // BLOCK)[:, None]
         pixel, on_level = find_pixels(chunk, index, True)
         offset = pixel * CHANNELS + channel
-        _, y = normalise(tl.load(own_map(canvases, chunk) + offset, on_level & (channel < CHANNELS)), normaliser)
+        _, y = normalise(tl.load(chunk_map(canvases, chunk) + offset, on_level & (channel < CHANNELS)), normaliser)
         y = tl.where((y < 0) | ~on_level, 0.0, y)  # keeps a NaN
-        tl.store(own_map(outputs, chunk) + offset, y, (index < chunk.count) & (channel < CHANNELS))
+        tl.store(chunk_map(outputs, chunk) + offset, y, (index < chunk.count) & (channel < CHANNELS))
 
 
 @functools.lru_cache(64)
@@ -223,12 +222,12 @@ def split_groups(channels: int, groups: int) -> tuple[int, tuple[int, ...]]:
 
 def group_norm(
     cache: LaunchCache,
-    canvases: Sequence[torch.Tensor],
+    canvases: Maps,
     parameters: Parameters,
     layout: Layout,
     groups: int,
     eps: float,
-) -> tuple[list[torch.Tensor], torch.Tensor]:
+) -> tuple[Maps, torch.Tensor]:
     """The output canvases, and the statistics."""
     sources = as_pair(canvases)
     images, channels, _, _ = sources[0].shape

@@ -7,12 +7,10 @@ With n the normalised x, g the upstream gradient where y > 0, and means taken ov
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 import triton.language as tl
 
-from tridet_kernels.layers.canvas import Layout, as_pair, find_pixels, own_chunk, own_map
+from tridet_kernels.layers.canvas import Layout, Maps, as_pair, chunk_map, find_pixels, program_chunk
 from tridet_kernels.layers.group_norm import (
     APPLIED,
     STREAMING,
@@ -21,8 +19,8 @@ from tridet_kernels.layers.group_norm import (
     Parameters,
     load_normaliser,
     normalise,
-    own_groups,
     per_channel,
+    program_groups,
     split_groups,
 )
 from tridet_kernels.runtime.launch import LaunchCache, kernel
@@ -44,7 +42,7 @@ def group_norm_sums_kernel(
     STAGES: tl.constexpr,
 ) -> None:
     """For each chunk and channel: the sums of n, of g * n and of g."""
-    chunk = own_chunk(slots, per_image, CHUNK, False)
+    chunk = program_chunk(slots, per_image, CHUNK, False)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     normaliser = load_normaliser(parameters, statistics, slots, chunk, channel, CHANNELS, GROUPS)
     sum_n = tl.zeros((TILE // BLOCK, BLOCK), tl.float32)
@@ -54,9 +52,9 @@ def group_norm_sums_kernel(
         pixel, on_level = find_pixels(chunk, start + tl.arange(0, TILE // BLOCK)[:, None], True)
         offset = pixel * CHANNELS + channel
         mask = on_level & (channel < CHANNELS)
-        n, y = normalise(tl.load(own_map(canvases, chunk) + offset, mask, 0.0), normaliser)
+        n, y = normalise(tl.load(chunk_map(canvases, chunk) + offset, mask, 0.0), normaliser)
         n = tl.where(mask, n, 0.0)
-        g = tl.where(y <= 0, 0.0, tl.load(own_map(upstream, chunk) + offset, mask, 0.0).to(tl.float32))
+        g = tl.where(y <= 0, 0.0, tl.load(chunk_map(upstream, chunk) + offset, mask, 0.0).to(tl.float32))
         sum_n += n
         sum_gn += g * n
         sum_g += g
@@ -87,31 +85,31 @@ def group_norm_totals_kernel(
     Those are the sums of dx, of g * n and of g.
     """
     CHANNELS: tl.constexpr = GROUPS * MEMBERS
-    own = own_groups(slots, per_image, CHUNK, GROUPS, MEMBERS, GROUP_BLOCK, MEMBER_BLOCK)
-    chunks = tl.cdiv(own.pixels, CHUNK)
+    groups = program_groups(slots, per_image, CHUNK, GROUPS, MEMBERS, GROUP_BLOCK, MEMBER_BLOCK)
+    chunks = tl.cdiv(groups.pixels, CHUNK)
     sum_n = tl.zeros((STEP, GROUP_BLOCK, MEMBER_BLOCK), tl.float32)
     sum_gn = sum_n
     sum_g = sum_n
     for start in range(0, chunks, STEP):
         chunk = start + tl.arange(0, STEP)[:, None, None]
-        mask = (chunk < chunks) & own.real[None]
-        row = partials + (own.first_chunk + chunk) * (3 * CHANNELS) + own.channel[None]
+        mask = (chunk < chunks) & groups.real[None]
+        row = partials + (groups.first_chunk + chunk) * (3 * CHANNELS) + groups.channel[None]
         sum_n += tl.load(row, mask, 0.0)
         sum_gn += tl.load(row + CHANNELS, mask, 0.0)
         sum_g += tl.load(row + 2 * CHANNELS, mask, 0.0)
-    gamma = per_channel(gammas, own.channel, own.real)
+    gamma = per_channel(gammas, groups.channel, groups.real)
     gamma_gradient = tl.sum(sum_gn, 0)
     beta_gradient = tl.sum(sum_g, 0)
-    elements = own.pixels.to(tl.float32) * MEMBERS
+    elements = groups.pixels.to(tl.float32) * MEMBERS
     mean_g = tl.sum(gamma * beta_gradient, 1, keep_dims=True) / elements
     mean_gn = tl.sum(gamma * gamma_gradient, 1, keep_dims=True) / elements
-    tl.store(means + own.place, mean_g, own.real_group)
-    tl.store(means + own.place + GROUPS, mean_gn, own.real_group)
-    scale = tl.load(statistics + own.place + GROUPS, own.real_group, 0.0)
-    result = gradients + tl.program_id(0).to(tl.int64) * 3 * CHANNELS + own.channel
-    tl.store(result, scale * (gamma * beta_gradient - mean_g * own.pixels - mean_gn * tl.sum(sum_n, 0)), own.real)
-    tl.store(result + CHANNELS, gamma_gradient, own.real)
-    tl.store(result + 2 * CHANNELS, beta_gradient, own.real)
+    tl.store(means + groups.place, mean_g, groups.real_group)
+    tl.store(means + groups.place + GROUPS, mean_gn, groups.real_group)
+    scale = tl.load(statistics + groups.place + GROUPS, groups.real_group, 0.0)
+    result = gradients + tl.program_id(0).to(tl.int64) * 3 * CHANNELS + groups.channel
+    tl.store(result, scale * (gamma * beta_gradient - mean_g * groups.pixels - mean_gn * tl.sum(sum_n, 0)), groups.real)
+    tl.store(result + CHANNELS, gamma_gradient, groups.real)
+    tl.store(result + 2 * CHANNELS, beta_gradient, groups.real)
 
 
 @kernel(*STREAMING)
@@ -131,7 +129,7 @@ def group_norm_backward_kernel(
     STAGES: tl.constexpr,
 ) -> None:
     """gradient = dx on each level, and 0 around it."""
-    chunk = own_chunk(slots, per_image, CHUNK, True)
+    chunk = program_chunk(slots, per_image, CHUNK, True)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     normaliser = load_normaliser(parameters, statistics, slots, chunk, channel, CHANNELS, GROUPS)
     mean_g = per_channel(means, normaliser.place, channel < CHANNELS)
@@ -141,20 +139,20 @@ def group_norm_backward_kernel(
         pixel, on_level = find_pixels(chunk, index, True)
         offset = pixel * CHANNELS + channel
         mask = on_level & (channel < CHANNELS)
-        n, y = normalise(tl.load(own_map(canvases, chunk) + offset, mask), normaliser)
-        g = tl.where(y <= 0, 0.0, tl.load(own_map(upstream, chunk) + offset, mask).to(tl.float32))
+        n, y = normalise(tl.load(chunk_map(canvases, chunk) + offset, mask), normaliser)
+        g = tl.where(y <= 0, 0.0, tl.load(chunk_map(upstream, chunk) + offset, mask).to(tl.float32))
         dx = tl.where(on_level, normaliser.scale * (normaliser.gamma * g - mean_g - n * mean_gn), 0.0)
-        tl.store(own_map(gradients, chunk) + offset, dx, (index < chunk.count) & (channel < CHANNELS))
+        tl.store(chunk_map(gradients, chunk) + offset, dx, (index < chunk.count) & (channel < CHANNELS))
 
 
 def group_norm_backward(
     cache: LaunchCache,
-    upstream: Sequence[torch.Tensor],
-    canvases: Sequence[torch.Tensor],
+    upstream: Maps,
+    canvases: Maps,
     parameters: Parameters,
     statistics: torch.Tensor,
     layout: Layout,
-) -> tuple[list[torch.Tensor], torch.Tensor]:
+) -> tuple[Maps, torch.Tensor]:
     """The gradients of the canvases; and [rows, 3 * C], the partial sums of those of the parameters."""
     maps = as_pair(canvases), as_pair(upstream)
     images, levels, _, groups = statistics.shape

@@ -15,7 +15,7 @@ CONFIGS = triton.Config({"BLOCK": 1024}, num_warps=4), triton.Config({"BLOCK": 2
 
 
 @triton.jit
-def _own_run(height: tl.tensor, CHANNELS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+def _program_run(height: tl.tensor, CHANNELS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """This program's image and row, and the column and channel of each of its values."""
     index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     x = index // CHANNELS
@@ -60,10 +60,10 @@ def normalize_images_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """batch[b, y, x, c] = pixels[b, c, y, x] * scales[c] + shifts[c] inside image b, and 0 outside it."""
-    image, y, x, channel = _own_run(height, len(scales), BLOCK)
-    own_height = tl.minimum(tl.load(image_sizes + image * 2), rows)
-    own_width = tl.minimum(tl.maximum(tl.load(image_sizes + image * 2 + 1), 0), columns).to(tl.int32)
-    inside = x < tl.where(y < own_height, own_width, 0)
+    image, y, x, channel = _program_run(height, len(scales), BLOCK)
+    image_height = tl.minimum(tl.load(image_sizes + image * 2), rows)
+    image_width = tl.minimum(tl.maximum(tl.load(image_sizes + image * 2 + 1), 0), columns).to(tl.int32)
+    inside = x < tl.where(y < image_height, image_width, 0)
     source = pixels + image * image_stride + y * row_stride + (channel * channel_stride + x * column_stride)
     _store_normalised(batch, tl.load(source, inside, 0).to(tl.float32), inside, x, channel, width, scales, shifts)
 
@@ -89,15 +89,15 @@ def resize_images_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """batch[b, y, x, c] = resized image b at [c, y, x] * scales[c] + shifts[c], and 0 outside it."""
-    image, y, x, channel = _own_run(height, len(scales), BLOCK)
+    image, y, x, channel = _program_run(height, len(scales), BLOCK)
     entry = table + image * 5
     source_height = tl.load(entry + 1).to(tl.int32)
     source_width = tl.load(entry + 2).to(tl.int32)
-    own_height = tl.load(entry + 3).to(tl.int32)
-    own_width = tl.load(entry + 4).to(tl.int32)
-    inside = x < tl.where(y < own_height, own_width, 0)
-    top, bottom, down = _neighbours(y, own_height, source_height)
-    left, right, across = _neighbours(x, own_width, source_width)
+    image_height = tl.load(entry + 3).to(tl.int32)
+    image_width = tl.load(entry + 4).to(tl.int32)
+    inside = x < tl.where(y < image_height, image_width, 0)
+    top, bottom, down = _neighbours(y, image_height, source_height)
+    left, right, across = _neighbours(x, image_width, source_width)
     source = pixels + tl.load(entry)
     plane = channel * (source_height * source_width)
     values = tl.zeros((BLOCK,), tl.float32)

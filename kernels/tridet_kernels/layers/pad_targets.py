@@ -20,7 +20,7 @@ def pad_targets_kernel(
     lowest: tl.int64,
     highest: tl.int64,
 ) -> None:
-    """out.boxes[b, n] = boxes[first[b] + n] * after[b] / before[b]. A row that is not sound sets the image's fault."""
+    """out.boxes[b, n] = boxes[first[b] + n] * after[b] / before[b]. A row that is not valid sets the image's fault."""
     image = tl.program_id(0).to(tl.int64)
     entry = table + image * 6
     first = tl.load(entry)
@@ -35,8 +35,8 @@ def pad_targets_kernel(
         near = tl.load(source, real[:, None], 0).to(tl.float32) * ratio
         far = tl.load(source + 2, real[:, None], 0).to(tl.float32) * ratio
         label = tl.load(labels + first + row, real, 0).to(tl.int64)
-        sound = (tl.min((far > near).to(tl.int32), 1) > 0) & (label >= lowest) & (label <= highest)
-        fault = tl.max(tl.where(real & ~sound, row + 1, 0))
+        valid = (tl.min((far > near).to(tl.int32), 1) > 0) & (label >= lowest) & (label <= highest)
+        fault = tl.max(tl.where(real & ~valid, row + 1, 0))
         tl.store(out.faults + image, fault, fault > 0)
         target = out.boxes + (image * length + row)[:, None] * 4 + axis[None, :]
         tl.store(target, near, (row < length)[:, None])

@@ -6,15 +6,13 @@ gradient is the same product with the weight transposed. Both are for the half t
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 
 from tridet_kernels.layers.canvas import new_map
-from tridet_kernels.layers.epilogue import load_bias, rectify
-from tridet_kernels.layers.residuals import residual_pixels, resize_to_fit
+from tridet_kernels.layers.epilogue import Epilogue, apply_relu, load_bias
+from tridet_kernels.layers.residuals import residual_pixels
 from tridet_kernels.runtime.launch import LaunchCache, cdiv, kernel
 
 CHANNEL_STEP = tl.constexpr(64)  # both numbers of channels are multiples of it
@@ -22,7 +20,7 @@ CONFIG = triton.Config({}, num_warps=4, num_stages=3)
 
 
 @triton.jit
-def _own_tile(pixels: tl.tensor, channels: tl.tensor, PIXELS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+def _program_tile(pixels: tl.tensor, channels: tl.tensor, PIXELS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """The first pixel; [PIXELS, 1] offsets from it, and which are real; and [1, BLOCK] channels.
 
     Neighbouring programs take the same pixels, which they then find in the cache.
@@ -64,7 +62,7 @@ def pointwise_kernel(
     RELU: tl.constexpr,
 ) -> None:
     """target = relu(source @ weight^T + bias + residual)."""
-    first, index, real, channel = _own_tile(pixels, outputs, PIXELS, BLOCK)
+    first, index, real, channel = _program_tile(pixels, outputs, PIXELS, BLOCK)
     if residual is not None:  # it arrives while the product runs
         addend = tl.load(residual + residual_pixels(first, index, resize) * outputs + channel, real)
     values = _product(source + (first + index) * inputs, real, folded + weight_start + channel * inputs, 1, inputs)
@@ -72,7 +70,7 @@ def pointwise_kernel(
     values = values.to(target.dtype.element_ty) + load_bias(biases, bias_starts, channel, outputs)
     if residual is not None:
         values += addend
-    tl.store(target + (first + index) * outputs + channel, rectify(values) if RELU else values, real)
+    tl.store(target + (first + index) * outputs + channel, apply_relu(values) if RELU else values, real)
 
 
 @kernel(CONFIG)
@@ -82,25 +80,25 @@ def pointwise_backward_kernel(
     weight_start: tl.tensor,
     gradient: tl.tensor,  # [pixels, inputs]
     from_others: tl.tensor,  # [pixels, inputs]: the gradient from the source's other readers; or None
-    rectified: tl.tensor,  # [pixels, inputs]: the source, to go back through the ReLU that made it; or None
+    relu_output: tl.tensor,  # [pixels, inputs]: the source, to go back through the ReLU that made it; or None
     pixels: tl.int64,
     inputs: tl.tensor,
     outputs: tl.tensor,
     PIXELS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """gradient = upstream @ weight + from_others where rectified > 0, and 0 elsewhere."""
-    first, index, real, channel = _own_tile(pixels, inputs, PIXELS, BLOCK)
+    """gradient = upstream @ weight + from_others where relu_output > 0, and 0 elsewhere."""
+    first, index, real, channel = _program_tile(pixels, inputs, PIXELS, BLOCK)
     offset = first * inputs + (index * inputs + channel)
     values = _product(upstream + (first + index) * outputs, real, folded + weight_start + channel, inputs, outputs)
     if from_others is not None:
         values += tl.load(from_others + offset, real)
-    if rectified is not None:
-        values = tl.where(tl.load(rectified + offset, real) <= 0, 0.0, values.to(gradient.dtype.element_ty))
+    if relu_output is not None:
+        values = tl.where(tl.load(relu_output + offset, real) <= 0, 0.0, values.to(gradient.dtype.element_ty))
     tl.store(gradient + offset, values, real)
 
 
-def _tiles(pixels: int, terms: int, channels: int, addend: torch.Tensor | None) -> tuple[Any, ...]:
+def _tiles(pixels: int, terms: int, channels: int, addend: torch.Tensor | None) -> tuple[tuple[int, int], int, int]:
     """The grid, PIXELS and BLOCK, for a product of `terms` that gives `channels`."""
     block = 64 if channels % 128 else 128
     # A long sum is bound by arithmetic and gains by a large tile, but that leaves no registers for an addend.
@@ -109,37 +107,15 @@ def _tiles(pixels: int, terms: int, channels: int, addend: torch.Tensor | None) 
 
 
 def pointwise(
-    cache: LaunchCache,
-    source: torch.Tensor,
-    weight: tuple[torch.Tensor, int],
-    outputs: int,
-    biases: torch.Tensor | None,
-    bias_starts: tuple[int, ...],
-    residual: torch.Tensor | None,
-    resizes: bool,
-    relu: bool,
+    cache: LaunchCache, source: torch.Tensor, folded: torch.Tensor, weight_start: int, outputs: int, after: Epilogue
 ) -> torch.Tensor:
-    """`weight` is a tensor, and where in it the weight starts."""
     images, inputs, height, width = source.shape
     target = new_map(source, images, outputs, height, width)
-    resize = None if residual is None else resize_to_fit(target.shape, residual.shape, resizes)
+    addends = after.addends(target.shape)
     pixels = images * height * width
-    grid, *tile = _tiles(pixels, inputs, outputs, residual)
+    grid, *tile = _tiles(pixels, inputs, outputs, after.residual)
     pointwise_kernel.launch_at(
-        cache,
-        grid,
-        source,
-        *weight,
-        target,
-        biases,
-        bias_starts,
-        residual,
-        resize,
-        pixels,
-        inputs,
-        outputs,
-        *tile,
-        relu,
+        cache, grid, source, folded, weight_start, target, *addends, pixels, inputs, outputs, *tile, after.relu
     )
     return target
 
@@ -147,7 +123,8 @@ def pointwise(
 def pointwise_backward(
     cache: LaunchCache,
     upstream: torch.Tensor,
-    weight: tuple[torch.Tensor, int],
+    folded: torch.Tensor,
+    weight_start: int,
     source: torch.Tensor,
     from_others: torch.Tensor | None,
     through_relu: bool,
@@ -156,10 +133,10 @@ def pointwise_backward(
     images, inputs, height, width = source.shape
     outputs = upstream.shape[1]
     gradient = new_map(upstream, images, inputs, height, width)
-    rectified = source if through_relu else None
+    relu_output = source if through_relu else None
     pixels = images * height * width
     grid, *tile = _tiles(pixels, outputs, inputs, from_others)
     pointwise_backward_kernel.launch_at(
-        cache, grid, upstream, *weight, gradient, from_others, rectified, pixels, inputs, outputs, *tile
+        cache, grid, upstream, folded, weight_start, gradient, from_others, relu_output, pixels, inputs, outputs, *tile
     )
     return gradient

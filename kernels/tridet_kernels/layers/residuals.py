@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tridet_kernels.layers.canvas import TILE, channel_blocks, new_maps, own_row
+from tridet_kernels.layers.canvas import TILE, channel_blocks, new_maps, program_row
 from tridet_kernels.runtime.launch import LaunchCache, cdiv, kernel, warps
 
 
@@ -68,17 +68,17 @@ def resize_backward_kernel(
 ) -> None:
     """gradient = the sum of upstream over the pixels that read it, which form a rectangle."""
     residual_width = resize.residual_width.to(tl.int32)
-    image, y, x, pixel = own_row(resize.residual_height.to(tl.int32), residual_width, TILE // BLOCK)
+    image, y, x, pixel = program_row(resize.residual_height.to(tl.int32), residual_width, TILE // BLOCK)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     real = (x < residual_width) & (channel < CHANNELS)
     left = _first_reader(x, resize.width, resize.residual_width)
     columns = _first_reader(x + 1, resize.width, resize.residual_width) - left
-    most_columns = tl.max(columns)
+    max_columns = tl.max(columns)
     top = _first_reader(y, resize.height, resize.residual_height)
     total = tl.zeros((TILE // BLOCK, BLOCK), tl.float32)
     for row in range(top, _first_reader(y + 1, resize.height, resize.residual_height)):
         first = (image * resize.height.to(tl.int64) + row) * resize.width.to(tl.int64) + left
-        for column in range(most_columns):
+        for column in range(max_columns):
             total += tl.load(upstream + (first + column) * CHANNELS + channel, real & (column < columns), 0.0)
     tl.store(gradient + pixel * CHANNELS + channel, total, real)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 import triton.language as tl
 
-from tridet_kernels.layers.canvas import TILE, channel_blocks, new_map, own_row
-from tridet_kernels.layers.epilogue import load_bias, rectify
+from tridet_kernels.layers.canvas import TILE, channel_blocks, new_map, program_row
+from tridet_kernels.layers.epilogue import Epilogue, apply_relu, load_bias
 from tridet_kernels.runtime.launch import LaunchCache, cdiv, kernel, warps
 
 FILTERS = tl.constexpr(64)
@@ -31,7 +31,7 @@ def stem_kernel(
 ) -> None:
     """target = the convolution of the images: one matrix product for each row of the filters."""
     target_width = tl.cdiv(width, STRIDE)
-    image, y, x, pixel = own_row(tl.cdiv(height, STRIDE), target_width, PIXELS)
+    image, y, x, pixel = program_row(tl.cdiv(height, STRIDE), target_width, PIXELS)
     tap = tl.arange(0, SPAN)
     place = (x * STRIDE - PADDING) * COLOURS + tap[None, :]  # in a row of the image
     in_row = (tap[None, :] < SIDE * COLOURS) & (place >= 0) & (place < width * COLOURS)
@@ -59,7 +59,7 @@ def max_pool_kernel(
 ) -> None:
     """target = relu(bias + the maximum of the source's 3x3 pixels around every other one)."""
     target_width = tl.cdiv(width, 2)
-    image, y, x, pixel = own_row(tl.cdiv(height, 2), target_width, TILE // BLOCK)
+    image, y, x, pixel = program_row(tl.cdiv(height, 2), target_width, TILE // BLOCK)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     best = tl.full((TILE // BLOCK, BLOCK), -float("inf"), tl.float32)
     for down in tl.static_range(-1, 2):  # beyond an edge it reads the edge again, which changes no maximum
@@ -68,7 +68,7 @@ def max_pool_kernel(
             column = tl.minimum(tl.maximum(2 * x + across, 0), width - 1)
             values = tl.load(row + column * CHANNELS + channel, channel < CHANNELS).to(tl.float32)
             best = tl.maximum(best, values, propagate_nan=tl.PropagateNan.ALL)
-    best = rectify(best + load_bias(biases, bias_starts, channel, CHANNELS))
+    best = apply_relu(best + load_bias(biases, bias_starts, channel, CHANNELS))
     tl.store(target + pixel * CHANNELS + channel, best, (x < target_width) & (channel < CHANNELS))
 
 
@@ -82,14 +82,13 @@ def stem(cache: LaunchCache, source: torch.Tensor, weight: torch.Tensor) -> torc
     return target
 
 
-def max_pool(
-    cache: LaunchCache, source: torch.Tensor, biases: torch.Tensor | None, bias_starts: tuple[int, ...]
-) -> torch.Tensor:
+def max_pool(cache: LaunchCache, source: torch.Tensor, after: Epilogue) -> torch.Tensor:
     images, channels, height, width = source.shape
     rows = cdiv(height, 2)
     columns = cdiv(width, 2)
     target = new_map(source, images, channels, rows, columns)
     block, blocks = channel_blocks(channels)
     grid = images * rows * cdiv(columns, TILE.value // block), blocks
-    max_pool_kernel.launch_at(cache, grid, source, target, biases, bias_starts, height, width, channels, block)
+    bias = after.biases, after.bias_starts
+    max_pool_kernel.launch_at(cache, grid, source, target, *bias, height, width, channels, block)
     return target

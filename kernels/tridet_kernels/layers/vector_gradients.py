@@ -35,8 +35,8 @@ def sum_rows_kernel(
 
 
 def sum_rows(cache: LaunchCache, partials: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    rows, columns = zip(*[own.shape for own in partials])
-    totals = [own.new_empty(width) for own, width in zip(partials, columns)]
+    rows, columns = zip(*[partial.shape for partial in partials])
+    totals = [partial.new_empty(width) for partial, width in zip(partials, columns)]
     grid = cdiv(max(columns), COLUMNS.value), len(partials)
     sum_rows_kernel.launch_at(cache, grid, tuple(partials), tuple(totals), floats(rows), floats(columns))
     return totals

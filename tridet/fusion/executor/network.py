@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from tridet.fusion.executor import reference
-from tridet.fusion.executor.reference import FrozenNorm, GroupNorm, Step
+from tridet.fusion.executor.steps import FrozenNorm, GroupNorm, Step, Variant
 from tridet.ops.composite_op import CompositeOp
 from tridet.ops.layout import as_channels_last
 from tridet.runtime.torch_internals import is_transformed
+
+if TYPE_CHECKING:  # `plan`, `forward` and `backward` need Triton, so the op imports them at its first launch
+    from tridet.fusion.executor.plan import Plan
 
 __all__ = ["FrozenNorm", "GroupNorm", "Network", "Step", "compute_dtype"]
 
@@ -20,12 +23,13 @@ _network = CompositeOp(
     "tridet.fusion.executor.forward.network",
     reference.network,
     differentiable=("maps", "weights", "vectors"),
-    saved=("kept",),
+    saved=("saved",),
+    backward_launcher="tridet.fusion.executor.backward.network_backward",
 )
 
 
 class Network:
-    """The steps of `reference.network`, and the tensors that they name."""
+    """Steps, and the tensors that they name: see `steps`."""
 
     def __init__(
         self,
@@ -37,11 +41,11 @@ class Network:
     ) -> None:
         self.steps = steps
         self.outputs = outputs
-        self.tensors = weights, vectors, constants
+        self.weights, self.vectors, self.constants = weights, vectors, constants
         self.packs_levels = all(
             _keeps_size(step, weight) and step.source not in outputs for step, weight in zip(steps, weights)
         )
-        self._plans: dict[Any, Any] = {}  # the launcher's
+        self._plans: dict[Variant, Plan] = {}
 
     def __call__(self, maps: Sequence[Tensor]) -> list[Tensor]:
         """The outputs, given a [B, C, H, W] map for each input."""
@@ -56,25 +60,20 @@ class Network:
         return [maps[start : start + count] for start in range(0, len(maps), count)]
 
     def _run(self, maps: Sequence[Tensor], per_level: bool) -> list[Tensor]:
-        weights, _, constants = self.tensors
-        dtype = compute_dtype(weights[0])
-        ready = [level.to(dtype) if level.dtype != dtype and compute_dtype(level) == dtype else level for level in maps]
-        usual = all(level.dtype == dtype for level in ready)  # else the convolution has its own error to raise
+        dtype = compute_dtype(self.weights[0])
+        maps = [level.to(dtype) if level.dtype != dtype and compute_dtype(level) == dtype else level for level in maps]
+        suits_kernels = all(level.dtype == dtype for level in maps)  # if not, PyTorch's convolution has the error
         input_gradients = None
         if torch.is_grad_enabled():
-            wanted = [level.requires_grad for level in ready]
+            wanted = [level.requires_grad for level in maps]
             input_gradients = (any(wanted),) if per_level else tuple(wanted)
-            usual = usual and not any(constant.requires_grad for constant in constants)
-        return (_network if usual else reference.network)(
-            ready if ready[0].is_mps or is_transformed() else as_channels_last(ready),  # `vmap` has only NCHW
-            *self.tensors,
-            steps=self.steps,
-            outputs=self.outputs,
-            per_level=per_level,
-            dtype=dtype,
-            input_gradients=input_gradients,
-            plans=self._plans,
-        ).maps
+            suits_kernels = suits_kernels and not any(constant.requires_grad for constant in self.constants)
+        if not (maps[0].is_mps or is_transformed()):  # `vmap` has only NCHW
+            maps = as_channels_last(maps)
+        variant = Variant(dtype, per_level, len(maps), maps[0].shape[1], input_gradients)
+        run = _network if suits_kernels else reference.network
+        tensors = maps, self.weights, self.vectors, self.constants
+        return run(*tensors, steps=self.steps, outputs=self.outputs, variant=variant, plans=self._plans).maps
 
 
 def _keeps_size(step: Step, weight: Tensor) -> bool:

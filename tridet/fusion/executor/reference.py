@@ -1,46 +1,17 @@
-"""A network of convolutions, each with the norm, residual, ReLU and pooling that follow it."""
+"""What a network computes, in plain PyTorch."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tridet.core.precision import widen
+from tridet.fusion.executor.steps import Step, Variant
 from tridet.runtime.torch_internals import is_exporting
-
-
-class FrozenNorm(NamedTuple):
-    first: int  # its weight, bias, mean and variance are the four `constants` from here on
-    eps: float
-
-
-class GroupNorm(NamedTuple):
-    weight: int  # in `vectors`
-    bias: int  # in `vectors`
-    groups: int
-    eps: float
-
-
-class Step(NamedTuple):
-    """One convolution. A network's values are numbered: first its inputs, then the result of each step."""
-
-    source: int  # the value that it convolves
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
-    groups: int
-    bias: int | None = None  # in `vectors`
-    frozen_norm: FrozenNorm | None = None  # only without a bias
-    group_norm: GroupNorm | None = None  # only with a ReLU, and with no residual or pooling
-    residual: int | None = None  # a value to add
-    resize_residual: bool = False  # to its nearest pixels
-    relu: bool = False
-    max_pool: tuple[Any, ...] | None = None  # size, stride, padding, dilation and ceil_mode; only without a residual
-    relu_first: bool = False  # rectify the source too
 
 
 class Outputs(NamedTuple):
@@ -55,18 +26,13 @@ def network(
     *,
     steps: Sequence[Step],
     outputs: Sequence[int],
-    per_level: bool,
+    variant: Variant,
     **_: object,
 ) -> Outputs:
-    """The values numbered `outputs`.
-
-    Args:
-        maps: The inputs, [B, C, H, W] each. With `per_level`, the network has one input and runs on each of them,
-            and every output has a map for each.
-        weights: One for each step.
-    """
+    """The values numbered `outputs`, from [B, C, H, W] inputs. With `per_level`, each has a map for each level."""
     runs = []
-    for values in [[level] for level in maps] if per_level else [list(maps)]:
+    inputs_of_runs = [[level] for level in maps] if variant.per_level else [list(maps)]
+    for values in inputs_of_runs:
         for step, weight in zip(steps, weights):
             values.append(_step(step, values, weight, vectors, constants))
         runs.append([values[output] for output in outputs])
@@ -82,7 +48,7 @@ def _step(
     if step.bias is not None:
         y = y + vectors[step.bias][:, None, None]
     if step.frozen_norm is not None:
-        gamma, beta, mean, variance = constants[step.frozen_norm.first : step.frozen_norm.first + 4]
+        gamma, beta, mean, variance = step.frozen_norm.tensors(constants)
         scale = gamma * (widen(variance) + step.frozen_norm.eps).rsqrt()
         y = torch.addcmul((beta - mean * scale)[:, None, None], y, scale[:, None, None])
     if step.group_norm is not None:

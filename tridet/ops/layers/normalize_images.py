@@ -49,11 +49,11 @@ def normalize_images(
     if resize_to is not None and (image_sizes is not None or len(resize_to) != len(images)):
         raise ValueError("resize_to goes with a list of images, and needs a height and a width for each")
     for index, shape in enumerate(shapes):
-        own_size = shape[1:] if resize_to is None else resize_to[index]
-        if len(shape) != 3 or not shape[0] == len(mean) == len(std) or own_size[0] > size[0] or own_size[1] > size[1]:
+        resized = shape[1:] if resize_to is None else resize_to[index]
+        if len(shape) != 3 or not shape[0] == len(mean) == len(std) or resized[0] > size[0] or resized[1] > size[1]:
             raise ValueError(f"an image of {list(shape)} does not fit {len(mean)} means and a size of {list(size)}")
-        if resize_to is not None and 0 in (*shape, *own_size):
-            raise ValueError(f"an image of {list(shape)} cannot be resized to {list(own_size)}")
+        if resize_to is not None and 0 in (*shape, *resized):
+            raise ValueError(f"an image of {list(shape)} cannot be resized to {list(resized)}")
         if max(size[0] * size[1], shape[1] * shape[2]) * len(mean) > LARGEST:
             raise ValueError(f"an image must have fewer than 2^31 values, got {list(shape)} padded to {list(size)}")
     full = 255 if first.dtype == torch.uint8 else 1

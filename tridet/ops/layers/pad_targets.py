@@ -40,11 +40,12 @@ def pad_targets(
     if len(targets) != len(after):
         raise ValueError(f"there are {len(after)} images but targets for {len(targets)}")
     boxes, labels = zip(*[checked_target(index, target) for index, target in enumerate(targets)])
+    counts = [image_boxes.shape[0] for image_boxes in boxes]
     table = []
     start = 0
-    for own, old, new in zip(boxes, before, after):
-        table.append((start, own.shape[0], *old, *new))
-        start += own.shape[0]
+    for count, old, new in zip(counts, before, after):
+        table.append((start, count, *old, *new))
+        start += count
     joined_boxes = torch.cat(boxes).detach() if start else boxes[0].new_zeros((1, 4))
     joined_labels = torch.cat(labels) if start else labels[0].new_zeros(1)
     if joined_boxes.device != device or joined_labels.device != device:
@@ -53,7 +54,7 @@ def pad_targets(
         joined_boxes.contiguous(),
         joined_labels,
         upload(table, torch.int64, device),
-        length=max(1, *[own.shape[0] for own in boxes]),
+        length=max(1, *counts),
         lowest=labels_allowed.start,
         highest=labels_allowed.stop - 1,
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,18 +17,13 @@ from tridet.patch.torchvision.parts import find_custom_part
 from tridet.runtime.torch_internals import version_of
 
 
-class _Stamp(NamedTuple):
-    tensor: Tensor
-    version: object
-
-
 def _version(tensor: Tensor) -> object:
-    """How often it was changed in place, where PyTorch can tell."""
+    """It changes when the tensor is changed in place. None where PyTorch cannot tell."""
     return None if torch.compiler.is_compiling() or tensor.is_inference() else version_of(tensor)
 
 
-def _is_unchanged(tensor: Tensor, stamp: object) -> bool:
-    return isinstance(stamp, _Stamp) and tensor is stamp.tensor and _version(tensor) in (None, stamp.version)
+def _is_unchanged(tensor: Tensor, last_read: Tensor, last_version: object) -> bool:
+    return tensor is last_read and _version(tensor) in (None, last_version)
 
 
 class FastAnchorGenerator(Swapped, AnchorGenerator):
@@ -39,14 +33,14 @@ class FastAnchorGenerator(Swapped, AnchorGenerator):
 
     def cells(self) -> list[CellAnchors]:
         """`cell_anchors` on the host. They are read again only if they were replaced or changed."""
-        stamps, cells = getattr(self, "_cells", ([], []))
-        if len(stamps) != len(self.cell_anchors) or not all(map(_is_unchanged, self.cell_anchors, stamps)):
+        tensors, versions, cells = getattr(self, "_cells", ([], [], []))
+        if len(tensors) != len(self.cell_anchors) or not all(map(_is_unchanged, self.cell_anchors, tensors, versions)):
             cells = [tuple(map(tuple, level.tolist())) for level in self.cell_anchors]
             for index, (stored, *shapes) in enumerate(zip(self.cell_anchors, self.sizes, self.aspect_ratios)):
                 exact = ops.cell_anchors(*shapes)
                 if torch.equal(torch.tensor(exact).to(stored), stored):  # a call under autocast may have rounded them
                     cells[index] = exact
-            self._cells = [_Stamp(level, _version(level)) for level in self.cell_anchors], cells
+            self._cells = list(self.cell_anchors), list(map(_version, self.cell_anchors)), cells
         return cells
 
     def shared(self, images: ImageList, features: Sequence[Tensor]) -> Tensor:

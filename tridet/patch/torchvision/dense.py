@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 from torchvision.models.detection import _utils, fcos, retinanet
@@ -18,7 +17,7 @@ from tridet.fusion.heads import fcos_outputs, read_fcos_head, read_retinanet_hea
 from tridet.fusion.swap import Swapped
 from tridet.patch.torchvision.anchors import FastAnchorGenerator
 from tridet.patch.torchvision.inputs import Inputs, prepare, run_backbone
-from tridet.patch.torchvision.parts import find_custom_part, stands_aside
+from tridet.patch.torchvision.parts import declines, find_custom_part
 from tridet.patch.torchvision.transform import Dicts
 
 _FCOS_PARTS = {
@@ -40,35 +39,39 @@ _RETINANET_PARTS = {
 }
 
 
-def _forward(model: Any, images: Sequence[Tensor], targets: Dicts | None) -> dict[str, Tensor] | Dicts:
+def _forward(
+    model: FastFCOS | FastRetinaNet, images: Sequence[Tensor], targets: Dicts | None
+) -> dict[str, Tensor] | Dicts:
     batch, inputs = prepare(model, images, targets, labels=range(model.head.classification_head.num_classes))
     if model.training:
         inputs.read()
     result = model.run(batch, list(run_backbone(model.backbone, batch).values()), inputs)
-    if model.training:
+    if isinstance(result, dict):  # the losses
         return result
     return model.transform.postprocess(result.to_list(), batch.image_sizes, [image.shape[-2:] for image in images])
 
 
 class FastFCOS(Swapped, fcos.FCOS):
     def why_left_alone(self) -> str | None:
-        reason = find_custom_part(self, _FCOS_PARTS)
-        if reason or (reason := self.anchor_generator.why_left_alone()):
+        if reason := find_custom_part(self, _FCOS_PARTS) or self.anchor_generator.why_left_alone():
             return reason
         if not (self.box_coder.normalize_by_size and self.head.box_coder.normalize_by_size):
             return "its distances are not in strides"
-        square = all(cell == ((-cell[0][2],) * 2 + (cell[0][2],) * 2,) for cell in self.anchor_generator.cells())
-        return None if square else "its anchors are not one square per location"
+        squares = [((-size / 2, -size / 2, size / 2, size / 2),) for size in self._anchor_sizes()]
+        return None if squares == self.anchor_generator.cells() else "its anchors are not one square per location"
+
+    def _anchor_sizes(self) -> list[float]:
+        return [2 * right for (_, _, right, _), *_ in self.anchor_generator.cells()]
 
     def networks(self) -> list[Network]:
-        return [] if self.why_left_alone() else read_fcos_head(self.head, "box", True).networks()
+        return [] if self.why_left_alone() else read_fcos_head(self.head, "box", relu=True).networks()
 
     def forward(self, images: list[Tensor], targets: Dicts | None = None) -> dict[str, Tensor] | Dicts:
-        return super().forward(images, targets) if stands_aside(self) else _forward(self, images, targets)
+        return super().forward(images, targets) if declines(self) else _forward(self, images, targets)
 
     def run(self, batch: ImageList, features: list[Tensor], inputs: Inputs) -> dict[str, Tensor] | Detections:
-        heads = fcos_outputs(self.head, features, rectify=True)
-        strides = [int(2 * cell[0][2]) for cell in self.anchor_generator.cells()]
+        heads = fcos_outputs(self.head, features, relu=True)
+        strides = list(map(int, self._anchor_sizes()))
         config, padded_size = stock.fcos_config(self, strides), batch.tensors.shape[2:]
         if self.training:
             return ops.fcos_loss(*heads, inputs.padded, strides, config, padded_size=padded_size, in_strides=True)
@@ -77,14 +80,13 @@ class FastFCOS(Swapped, fcos.FCOS):
 
 class FastRetinaNet(Swapped, retinanet.RetinaNet):
     def why_left_alone(self) -> str | None:
-        reason = find_custom_part(self, _RETINANET_PARTS)
-        return reason or self.anchor_generator.why_left_alone()
+        return find_custom_part(self, _RETINANET_PARTS) or self.anchor_generator.why_left_alone()
 
     def networks(self) -> list[Network]:
         return [] if self.why_left_alone() else read_retinanet_head(self.head).networks()
 
     def forward(self, images: list[Tensor], targets: Dicts | None = None) -> dict[str, Tensor] | Dicts:
-        return super().forward(images, targets) if stands_aside(self) else _forward(self, images, targets)
+        return super().forward(images, targets) if declines(self) else _forward(self, images, targets)
 
     def run(self, batch: ImageList, features: list[Tensor], inputs: Inputs) -> dict[str, Tensor] | Detections:
         regressor = self.head.regression_head

@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torchvision.models.detection import FCOS, RetinaNet
+from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.image_list import ImageList
 
 from tridet.core.structures import Targets, upload
 from tridet.fusion import compute_dtype
 from tridet.fusion.backbone import takes_channels_last
-from tridet.fusion.swap import holds_foreign
+from tridet.fusion.swap import holds_custom
 from tridet.ops.layers.pad_targets import ANY_LABEL, pad_targets
 from tridet.patch.torchvision.parts import is_ready
 from tridet.patch.torchvision.transform import Dicts, FastTransform, Sizes
 
+Detector: TypeAlias = FCOS | RetinaNet | GeneralizedRCNN
 
-def _tidied(target: dict[str, Tensor]) -> dict[str, Tensor]:
+
+def _without_spare_labels(target: dict[str, Tensor]) -> dict[str, Tensor]:
     """torchvision never reads labels beyond the boxes, and scripts often give a background image one."""
     labels, count = target.get("labels"), target["boxes"].shape[0]
-    return (
-        {**target, "labels": labels.flatten()[:count]}
-        if isinstance(labels, Tensor) and labels.shape != (count,)
-        else target
-    )
+    fits = not isinstance(labels, Tensor) or labels.shape == (count,)
+    return target if fits else {**target, "labels": target["labels"].flatten()[:count]}
 
 
 class Inputs:
@@ -54,10 +55,9 @@ class Inputs:
         if targets is None:
             self.sizes = upload(image_shapes, torch.int64, device)
         else:
-            tidied = list(map(_tidied, targets))
-            self._padded = pad_targets(
-                tidied, original_shapes or image_shapes, image_shapes, device, labels or ANY_LABEL
-            )
+            trimmed = list(map(_without_spare_labels, targets))
+            before = original_shapes or image_shapes
+            self._padded = pad_targets(trimmed, before, image_shapes, device, labels or ANY_LABEL)
             self.sizes = self._padded.image_sizes
 
     @property
@@ -91,7 +91,9 @@ class Inputs:
 
 # Traced, each image's resizing would reach the backbone as a formula in its size, which takes minutes to compile.
 @torch.compiler.disable
-def prepare(model: Any, images: Sequence[Tensor], targets: Dicts | None, labels: range) -> tuple[ImageList, Inputs]:
+def prepare(
+    model: Detector, images: Sequence[Tensor], targets: Dicts | None, labels: range
+) -> tuple[ImageList, Inputs]:
     if model.training:
         if targets is None:
             raise AssertionError("targets should not be none when in training mode")
@@ -105,7 +107,7 @@ def prepare(model: Any, images: Sequence[Tensor], targets: Dicts | None, labels:
     original_shapes = None
     if not is_ready(transform, FastTransform) or not len(images) or not takes_channels_last(model.backbone):
         batch, targets = transform(images, targets)
-    elif not any("masks" in own or "keypoints" in own for own in targets or ()):
+    elif not any("masks" in target or "keypoints" in target for target in targets or ()):
         batch, _ = transform(images, dtype=compute_dtype(images[0]))
         original_shapes = [image.shape[-2:] for image in images]  # the boxes are rescaled as they are padded
     else:
@@ -115,9 +117,9 @@ def prepare(model: Any, images: Sequence[Tensor], targets: Dicts | None, labels:
 
 
 def run_backbone(backbone: nn.Module, batch: ImageList, *consumers: nn.Module) -> dict[str, Tensor]:
-    """The maps by name. They are NCHW if one of the `consumers` is someone else's."""
+    """The maps by name. They are NCHW if one of the `consumers` is custom."""
     features = backbone(batch.tensors)
     features = {"0": features} if isinstance(features, Tensor) else features
-    if any(map(holds_foreign, consumers)):
+    if any(map(holds_custom, consumers)):
         return type(features)((name, level.contiguous()) for name, level in features.items())
     return features

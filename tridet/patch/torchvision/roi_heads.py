@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 import torchvision.ops
 from torch import Tensor, nn
-from torchvision.models.detection import roi_heads as home
+from torchvision.models.detection import roi_heads as stock_heads
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 
 from tridet import ops
@@ -18,7 +18,7 @@ from tridet.detection.roi_head import box_detections, sample_proposals
 from tridet.fusion.swap import Swapped, can_bypass
 from tridet.ops.rois.multiscale_roi_module import pool_named_maps
 from tridet.patch.torchvision.inputs import Inputs
-from tridet.patch.torchvision.parts import find_custom_part, is_ready, stands_aside
+from tridet.patch.torchvision.parts import declines, find_custom_part, is_ready
 from tridet.patch.torchvision.rpn import SAMPLING_PARTS, unpadded
 from tridet.patch.torchvision.transform import Dicts, Sizes
 
@@ -30,18 +30,18 @@ class FastMultiScaleRoIAlign(Swapped, torchvision.ops.MultiScaleRoIAlign):
         return find_custom_part(self)
 
     def forward(self, x: Maps, boxes: list[Tensor], image_shapes: Sizes) -> Tensor:
-        if stands_aside(self):
+        if declines(self):
             return super().forward(x, boxes, image_shapes)
         return pool_named_maps(self, x, boxes, image_shapes)
 
 
 def pad_proposals(proposals: Sequence[Tensor]) -> Proposals:
-    counts = [len(own) for own in proposals]
+    counts = [len(boxes) for boxes in proposals]
     boxes = widen(pad_rows(proposals, max(1, *counts)).detach())
     return Proposals(boxes, boxes.new_ones(boxes.shape[:2]), upload(counts, torch.int64, boxes.device))
 
 
-class FastRoIHeads(Swapped, home.RoIHeads):
+class FastRoIHeads(Swapped, stock_heads.RoIHeads):
     def why_left_alone(self) -> str | None:
         if self.proposal_matcher.__dict__.get("allow_low_quality_matches"):
             return "its proposal_matcher allows low-quality matches"
@@ -50,13 +50,13 @@ class FastRoIHeads(Swapped, home.RoIHeads):
     def forward(
         self, features: Maps, proposals: list[Tensor], image_shapes: Sizes, targets: Dicts | None = None
     ) -> tuple[Dicts, Maps]:
-        if stands_aside(self):
+        if declines(self):
             return super().forward(features, proposals, image_shapes, targets)
         inputs = Inputs(image_shapes, targets if self.training else None, proposals[0].device)
         return self.run(features, pad_proposals(proposals), inputs, self.takes_padding())
 
     def takes_padding(self) -> bool:
-        """Whether rows of padding would go unseen. Batch norm, a hook or someone else's module would see them."""
+        """Whether rows of padding would go unseen. Batch norm, a hook or a custom module would see them."""
         head, predictor = self.box_head, self.box_predictor
         return (
             is_ready(self.box_roi_pool, FastMultiScaleRoIAlign)
@@ -71,11 +71,10 @@ class FastRoIHeads(Swapped, home.RoIHeads):
         config = stock.roi_config(self)
         if not self.training:
             padded = takes_padding and not proposals.counts.is_cpu  # a CPU reads the counts for nothing
-            outputs = self._predict(
-                features, proposals.boxes, proposals.counts if padded else proposals.counts.tolist(), inputs
-            )
-            found = box_detections(*outputs, proposals, inputs.sizes, config, first_label=1).to_list()
-            results = [{key: own[key] for key in ("boxes", "labels", "scores")} for own in found]
+            rows = proposals.counts if padded else proposals.counts.tolist()
+            outputs = self._predict(features, proposals.boxes, rows, inputs)
+            detections = box_detections(*outputs, proposals, inputs.sizes, config, first_label=1).to_list()
+            results = [{key: image[key] for key in ("boxes", "labels", "scores")} for image in detections]
             return self._add_instances(features, results, inputs), {}
         self.check_targets(inputs.targets)
         samples = sample_proposals(proposals, inputs.padded, config, first_label=1)
@@ -107,20 +106,22 @@ class FastRoIHeads(Swapped, home.RoIHeads):
         if self.has_mask():
             masks, labels = ([target[key] for target in targets] for key in ("masks", "labels"))
             logits = self._branch("mask", features, boxes, inputs)
-            losses["loss_mask"] = home.maskrcnn_loss(logits, boxes, masks, labels, matches)
+            losses["loss_mask"] = stock_heads.maskrcnn_loss(logits, boxes, masks, labels, matches)
         if self.has_keypoint():
             logits, keypoints = self._branch("keypoint", features, boxes, inputs), [t["keypoints"] for t in targets]
-            losses["loss_keypoint"] = home.keypointrcnn_loss(logits, boxes, keypoints, matches)
+            losses["loss_keypoint"] = stock_heads.keypointrcnn_loss(logits, boxes, keypoints, matches)
         return losses
 
     def _add_instances(self, features: Maps, results: Dicts, inputs: Inputs) -> Dicts:
         boxes, labels = ([result[key] for result in results] for key in ("boxes", "labels"))
         if self.has_mask():
-            masks = home.maskrcnn_inference(self._branch("mask", features, boxes, inputs), labels)
-            for result, own in zip(results, masks):
-                result["masks"] = own
+            masks = stock_heads.maskrcnn_inference(self._branch("mask", features, boxes, inputs), labels)
+            for result, image_masks in zip(results, masks):
+                result["masks"] = image_masks
         if self.has_keypoint():
-            found = home.keypointrcnn_inference(widen(self._branch("keypoint", features, boxes, inputs)), boxes)
-            for result, keypoints, scores in zip(results, *found):
+            decoded = stock_heads.keypointrcnn_inference(
+                widen(self._branch("keypoint", features, boxes, inputs)), boxes
+            )
+            for result, keypoints, scores in zip(results, *decoded):
                 result["keypoints"], result["keypoints_scores"] = keypoints, scores
         return results

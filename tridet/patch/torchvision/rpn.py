@@ -16,7 +16,7 @@ from tridet.fusion.rpn_head import RPNOutputs, read_rpn_head
 from tridet.fusion.swap import Swapped
 from tridet.patch.torchvision.anchors import FastAnchorGenerator
 from tridet.patch.torchvision.inputs import Inputs
-from tridet.patch.torchvision.parts import find_custom_part, stands_aside
+from tridet.patch.torchvision.parts import declines, find_custom_part
 from tridet.patch.torchvision.transform import Dicts
 
 SAMPLING_PARTS = {
@@ -27,7 +27,7 @@ SAMPLING_PARTS = {
 
 
 def unpadded(boxes: Tensor, counts: list[int]) -> list[Tensor]:
-    return [own[:count] for own, count in zip(boxes, counts)]
+    return [rows[:count] for rows, count in zip(boxes, counts)]
 
 
 class FastRegionProposalNetwork(Swapped, RegionProposalNetwork):
@@ -44,7 +44,7 @@ class FastRegionProposalNetwork(Swapped, RegionProposalNetwork):
     def forward(
         self, images: ImageList, features: dict[str, Tensor], targets: Dicts | None = None
     ) -> tuple[list[Tensor], dict[str, Tensor]]:
-        if stands_aside(self):
+        if declines(self):
             return super().forward(images, features, targets)
         objects = None  # the RPN needs no labels, so its targets may have none
         if self.training and targets is not None:

@@ -21,15 +21,15 @@ Sizes = Sequence[Sequence[int]]
 
 def _rescale(dicts: Dicts, key: str, before: Sizes, after: Sizes) -> None:
     """Scale the "boxes" or "keypoints" of all images at once, with torchvision's rounding."""
-    counts = [own[key].shape[0] for own in dicts]
+    counts = [entry[key].shape[0] for entry in dicts]
     rows = []
     for old, new in zip(before, after):
         y, x = new[0] / old[0], new[1] / old[1]
         rows.append((x, y, x, y) if key == "boxes" else ((x, y, 1),))
-    joined = torch.cat([own[key] for own in dicts])
+    joined = torch.cat([entry[key] for entry in dicts])
     joined = joined * upload(np.array(rows, np.float32).repeat(counts, 0), torch.float32, joined.device)
-    for own, scaled in zip(dicts, joined.split_with_sizes(counts)):
-        own[key] = scaled
+    for entry, scaled in zip(dicts, joined.split_with_sizes(counts)):
+        entry[key] = scaled
 
 
 class FastTransform(Swapped, stock.GeneralizedRCNNTransform):
@@ -37,7 +37,7 @@ class FastTransform(Swapped, stock.GeneralizedRCNNTransform):
         return find_custom_part(self)
 
     def _is_usual(self, images: Sequence[Tensor], targets: Dicts | None) -> bool:
-        """Anything else is broadcast or refused in torchvision's own way."""
+        """Anything else is broadcast or refused in torchvision's entry way."""
         channels = len(self.image_mean)
         return (
             len(self.image_std) == channels

@@ -6,12 +6,11 @@ import copy
 import functools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from tridet.patch.ultralytics.loss import Losses, Rule, candidate_rules, fused_loss
+from tridet.patch.ultralytics.loss import Criterion, Losses, Predictions, Rule, candidate_rules, fused_loss
 from tridet.runtime.nested import map_tensors, tensors_in
 
 _TOLERANCE = 1e-3
@@ -35,7 +34,7 @@ class Declined(Exception):
     """tridet must not stand in for a criterion. The message says why."""
 
 
-def agreeing_rule(criterion: Any) -> Rule:
+def agreeing_rule(criterion: Criterion) -> Rule:
     """The rule under which tridet gives this criterion's losses and gradients on a made-up batch."""
     trial = copy.copy(criterion)  # which has no hook
     _check_kind(trial)
@@ -53,7 +52,7 @@ def agreeing_rule(criterion: Any) -> Rule:
     raise Declined("its losses or their gradients differ from tridet's on a made-up batch")
 
 
-def _check_kind(criterion: Any) -> None:
+def _check_kind(criterion: Criterion) -> None:
     """A subclass could differ in ways that one batch does not show, such as by a schedule."""
     if type(criterion).__name__ != "v8DetectionLoss":
         raise Declined(f"it is a {type(criterion).__name__}, not the plain detection loss")
@@ -66,7 +65,7 @@ def _check_kind(criterion: Any) -> None:
         raise Declined("it has class weights")
 
 
-def _made_up_batch(criterion: Any, strides: Sequence[int]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _made_up_batch(criterion: Criterion, strides: Sequence[int]) -> tuple[Predictions, dict[str, Tensor]]:
     """Predicted boxes are a few strides wide, so that they overlap even the small objects. No global seed moves."""
     device = criterion.device
     generator = torch.Generator().manual_seed(0)
@@ -90,18 +89,18 @@ def _made_up_batch(criterion: Any, strides: Sequence[int]) -> tuple[dict[str, An
     return preds, {name: value.to(device) for name, value in batch.items()}
 
 
-def _results(loss: Callable[[Any, Any], Losses], preds: dict[str, Any], batch: dict[str, Tensor]) -> tuple[Any, ...]:
+def _results(loss: Callable[..., Losses], preds: Predictions, batch: dict[str, Tensor]) -> object:
     with torch.autocast(preds["scores"].device.type, enabled=False):
         losses, logged = loss(preds, batch)
         return losses, logged, torch.autograd.grad(losses.sum(), (preds["scores"], preds["boxes"]))
 
 
-def _agree(ours: tuple[Any, ...], theirs: tuple[Any, ...]) -> bool:
+def _agree(ours: object, theirs: object) -> bool:
     same_nesting = map_tensors(lambda _: None, ours) == map_tensors(lambda _: None, theirs)
     return same_nesting and all(map(_close, tensors_in(ours), tensors_in(theirs)))
 
 
-def _close(found: Tensor, expected: Tensor) -> bool:
+def _close(actual: Tensor, expected: Tensor) -> bool:
     """An element near zero may be a sum that cancelled, so it gets the slack of an average one."""
     slack = _TOLERANCE * expected.detach().abs().mean().item()
-    return found.shape == expected.shape and torch.allclose(found, expected.to(found), rtol=_TOLERANCE, atol=slack)
+    return actual.shape == expected.shape and torch.allclose(actual, expected.to(actual), rtol=_TOLERANCE, atol=slack)

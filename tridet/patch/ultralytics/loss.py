@@ -13,6 +13,8 @@ from tridet import ops
 from tridet.core.structures import upload
 from tridet.ops.dense.group_rows import group_rows
 
+Criterion = Any  # a `v8DetectionLoss`
+Predictions = Mapping[str, Any]  # see `fused_loss`
 # Box, class, and distribution or L1: for training, and for the log. Early 8.4 releases log a tensor.
 Losses = tuple[Tensor, dict[str, Tensor] | Tensor]
 
@@ -22,7 +24,7 @@ class Rule(NamedTuple):
     config: ops.DenseConfig
 
 
-def candidate_rules(criterion: Any) -> list[Rule]:
+def candidate_rules(criterion: Criterion) -> list[Rule]:
     """The criterion's settings with each treatment of small boxes that a release has had, the newest first."""
     strides = tuple(int(stride) for stride in criterion.stride.tolist())
     second_stride = strides[min(1, len(strides) - 1)]
@@ -43,12 +45,12 @@ def candidate_rules(criterion: Any) -> list[Rule]:
 
 
 @functools.lru_cache(maxsize=256)
-def _constant(values: tuple[Any, ...], device: torch.device) -> Tensor:
+def _constant(values: tuple[float, ...], device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # training may use what validation cached
         return upload(values, torch.float32, device)
 
 
-def fused_loss(criterion: Any, rule: Rule, preds: Mapping[str, Any], batch: Mapping[str, Tensor]) -> Losses:
+def fused_loss(criterion: Criterion, rule: Rule, preds: Predictions, batch: Mapping[str, Tensor]) -> Losses:
     """The three losses times their gains and the batch size, and then without that last factor or a gradient.
 
     Args:

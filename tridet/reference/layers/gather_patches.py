@@ -27,8 +27,8 @@ def gather_patches(maps: Sequence[Tensor], centres: Tensor, *, size: int, **_: o
         x = centre % width + reach
         here = (centre >= 0) & (centre < height * width) & (y >= 0) & (y < height) & (x >= 0) & (x < width)
         cell = torch.where(here, (image * height + y) * width + x, 0)
-        found = level.permute(0, 2, 3, 1).flatten(0, 2).index_select(0, cell.flatten())
-        pixels = torch.where(here[..., None], found.unflatten(0, cell.shape), pixels)
+        values = level.permute(0, 2, 3, 1).flatten(0, 2).index_select(0, cell.flatten())
+        pixels = torch.where(here[..., None], values.unflatten(0, cell.shape), pixels)
         on_map = on_map | here
         centre = centre - height * width
     return Patches(pixels.flatten(0, 1), on_map.flatten(0, 1))

@@ -34,11 +34,11 @@ def normalize_images(
         if resize_to is not None:
             image = F.interpolate(image[None], tuple(resize_to[index]), mode="bilinear")[0]
         padding = (0, width - image.shape[-1], 0, height - image.shape[-2])
-        channels = [F.pad(own * scale + shift, padding) for own, scale, shift in zip(image.unbind(-3), scales, shifts)]
+        channels = [F.pad(x * scale + shift, padding) for x, scale, shift in zip(image.unbind(-3), scales, shifts)]
         if image_sizes is not None:
             above = torch.arange(height, device=image.device)[:, None] < image_sizes[:, 0, None, None]
             inside = above & (torch.arange(width, device=image.device) < image_sizes[:, 1, None, None])
-            channels = [own.where(inside, 0) for own in channels]
+            channels = [channel.where(inside, 0) for channel in channels]
         padded.append(torch.stack(channels, -3))
     batch = torch.stack(padded) if image_sizes is None else padded[0]
     return batch.to(dtype).contiguous(memory_format=torch.channels_last)

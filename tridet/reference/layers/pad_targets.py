@@ -35,11 +35,11 @@ def pad_targets(
     ratios = (after.float() / before.float()).flip(1).repeat(1, 2)
     boxes = widen(boxes)[source] * ratios[:, None]
     labels = labels[source].long()
-    sound = (boxes[..., 2:] > boxes[..., :2]).all(2) & (labels >= lowest) & (labels <= highest)
+    valid = (boxes[..., 2:] > boxes[..., :2]).all(2) & (labels >= lowest) & (labels <= highest)
     return PaddedTargets(
         boxes=torch.where(real[..., None], boxes, 0),
         labels=torch.where(real, labels.clamp(min=-1), 0),
         counts=counts.contiguous(),
         image_sizes=after.contiguous(),
-        faults=torch.where(real & ~sound, row + 1, 0).amax(1),
+        faults=torch.where(real & ~valid, row + 1, 0).amax(1),
     )

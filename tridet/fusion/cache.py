@@ -8,7 +8,7 @@ which Python does in one call.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -16,53 +16,52 @@ import torch
 from torch import nn
 
 from tridet.fusion.replaced import replaced_function
-from tridet.fusion.swap import PLANS, is_foreign
+from tridet.fusion.swap import CACHE, is_custom
 from tridet.runtime.torch_internals import GLOBAL_HOOK_DICTS, KNOWS_MODULE_DICTS, child_modules, module_dicts
 
-Plan = TypeVar("Plan")
+Reading = TypeVar("Reading")
 
 
-def planned(owner: nn.Module, read: Callable[..., Plan], *options: Hashable) -> Plan:
-    """`read(owner, *options)`, from the last call if it still holds. The plan must not refer to `owner` itself."""
+def read_cached(root: nn.Module, read: Callable[..., Reading], *options: Hashable) -> Reading:
+    """`read(root, *options)`, from the last call if nothing has changed. The result must not refer to `root` itself."""
     if torch.compiler.is_compiling() or not KNOWS_MODULE_DICTS:  # the compiler keeps its own guards
-        return read(owner, *options)
-    attributes = vars(owner)
-    plans = attributes.get(PLANS)
-    if plans is None or not plans.hold_for(owner):
-        plans = attributes[PLANS] = _Plans(owner)
+        return read(root, *options)
+    cache = vars(root).get(CACHE)
+    if cache is None or not cache.is_current(root):
+        cache = vars(root)[CACHE] = _Cache(root)
     key = (read, *options)
-    if key not in plans.by_key:
-        plans.by_key[key] = read(owner, *options)
-    return plans.by_key[key]
+    if key not in cache.readings:
+        cache.readings[key] = read(root, *options)
+    return cache.readings[key]
 
 
-class _Plans:
+class _Cache:
     """It refers to nothing that refers back to it, so a deleted model frees its memory at once."""
 
-    def __init__(self, owner: nn.Module) -> None:
-        self.by_key: dict[tuple[Any, ...], Any] = {}
-        self.own_type = type(owner)
-        self.own_attributes = {**_copy(vars(owner)), PLANS: _Anything()}
-        self.parts = list(owner.modules())[1:]
+    def __init__(self, root: nn.Module) -> None:
+        self.readings: dict[Hashable, Any] = {}
+        self.root_type = type(root)
+        self.root_attributes = _copy(vars(root)) | {CACHE: None}
+        self.parts = list(root.modules())[1:]
         self.types = list(map(type, self.parts))
-        self.classes = list({type(owner), *self.types})
+        self.classes = list({type(root), *self.types})
         self.replaced = list(map(replaced_function, self.classes))
 
-        known = [part for part in self.parts if not is_foreign(part)]
-        self.live = [*map(vars, known)] + [child_modules(part) for part in self.parts if is_foreign(part)]
+        stock = [part for part in self.parts if not is_custom(part)]
+        self.live = [*map(vars, stock), *map(child_modules, filter(is_custom, self.parts))]
         self.copies = list(map(_copy, self.live))
-        # The copies hold these very dicts, so what is in them is checked apart.
-        inner = [*GLOBAL_HOOK_DICTS, *chain.from_iterable(map(module_dicts, (owner, *known)))]
-        self.empty = [own for own in inner if not own]
-        self.filled = [own for own in inner if own]
+        # The copies hold the very dicts of children, parameters, buffers and hooks, so their contents are noted apart.
+        inner = [*GLOBAL_HOOK_DICTS, *chain.from_iterable(map(module_dicts, (root, *stock)))]
+        self.empty = [entries for entries in inner if not entries]
+        self.filled = [entries for entries in inner if entries]
         self.names = list(chain.from_iterable(self.filled))
         self.contents = list(chain.from_iterable(map(dict.values, self.filled)))
 
-    def hold_for(self, owner: nn.Module) -> bool:
+    def is_current(self, root: nn.Module) -> bool:
         try:
             return (
-                self.own_type is type(owner)
-                and self.own_attributes == vars(owner)
+                self.root_type is type(root)
+                and self.root_attributes == vars(root) | {CACHE: None}
                 and self.copies == self.live
                 and not any(self.empty)
                 and self.names == list(chain.from_iterable(self.filled))
@@ -73,17 +72,12 @@ class _Plans:
         except (RuntimeError, ValueError):  # an attribute is another array now, which is neither equal nor unequal
             return False
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copied or pickled model reads its own."""
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copied or pickled model gets None, and so reads its modules anew."""
         return type(None), ()
 
 
-def _copy(attributes: dict[str, Any]) -> dict[str, Any]:
+def _copy(attributes: Mapping[str, object]) -> dict[str, object]:
     """With copies of public dicts too, such as a getter's `return_layers`."""
-    copied = attributes.copy()  # in one step, since another thread's first call may add its plans meanwhile
+    copied = dict(attributes)  # in one step, since another thread's first call may add its cache meanwhile
     return {name: dict(value) if type(value) is dict and name[0] != "_" else value for name, value in copied.items()}
-
-
-class _Anything:
-    def __eq__(self, other: object) -> bool:
-        return True
