@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -17,7 +17,8 @@ SUMMED_CHUNK_SIZE = 32768  # in a backward pass that stores partial sums
 relu_backward = torch.ops.aten.threshold_backward.default
 
 
-class Epilogue(NamedTuple):
+@dataclass(slots=True)
+class Epilogue:
     """What follows a convolution: relu(x + bias + residual)."""
 
     biases: torch.Tensor | None

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,8 @@ from tridet_kernels.runtime.launch import LaunchCache
 Geometry = tuple[Pair, Pair, Pair, int]  # `conv2d`'s stride, padding, dilation and groups
 
 
-class PlannedStep(NamedTuple):
+@dataclass(slots=True)  # its fields are read for every launch, and faster than a named tuple's
+class PlannedStep:
     step: Step
     value: int  # its result
     weight: View  # in the folded weights
