@@ -38,7 +38,7 @@ class FusedSequential(Swapped, nn.Sequential):
 
 
 def _stages(getter: IntermediateLayerGetter) -> dict[str, list[nn.Module]]:
-    """The modules up to each one whose result is returned, by that module's name; then any others, under ""."""
+    """The modules up to each one whose result is returned, by that module's name; then the rest, with an empty name."""
     stages = {}
     pending = []
     for name, module in getter.items():

@@ -12,7 +12,7 @@ from tridet.fusion.executor.network import Network
 from tridet.fusion.replaced import replaced_function
 from tridet.runtime.torch_internals import child_modules, has_hooks
 
-CACHE = "_tridet_cache"  # the attribute that `read_cached` uses
+CACHE = "_tridet_cache"  # the attribute in which a module keeps what tridet has read from it
 
 
 class Swapped:
@@ -21,10 +21,6 @@ class Swapped:
     def networks(self) -> list[Network]:
         """The networks of fused convolutions that its `forward` would run now."""
         return []
-
-    def unswap(self) -> None:
-        """Become the stock class again. A subclass that keeps state on the instance extends this to drop it."""
-        self.__class__ = _unswapped(type(self))
 
 
 def _unswapped(kind: type) -> type:
@@ -47,7 +43,7 @@ def unswap_all(root: nn.Module) -> None:
     for module in root.modules():
         vars(module).pop(CACHE, None)
         if isinstance(module, Swapped):
-            module.unswap()
+            module.__class__ = _unswapped(type(module))
 
 
 def has_replaced_methods(module: object, *ignored: str) -> bool:

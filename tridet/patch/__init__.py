@@ -46,7 +46,7 @@ def accelerate(model: Model) -> Model:
 def report(model: nn.Module) -> Report:
     """Which parts of `model` would run on tridet if it were called now."""
     library = _library_of(model)
-    return library.report(model) if library else Report.empty()
+    return library.report(model) if library else Report([], {}, {})
 
 
 def restore(model: Model) -> Model:

@@ -18,10 +18,6 @@ class Report(NamedTuple):
     left_alone: dict[str, str]  # with the reason
     convolutions: dict[str, Coverage]  # for backbones and heads: `fused` of `total`, and the `reasons` for the rest
 
-    @staticmethod
-    def empty() -> Report:
-        return Report([], {}, {})
-
     def add(self, path: str, reason: str | None) -> None:
         if reason is None:
             self.accelerated.append(path)

@@ -79,13 +79,10 @@ class _ForwardPass:
         step, value, cache, layout = planned.step, planned.value, planned.cache, self.layout
         sources = self.values[step.source]
         after = self.epilogue_of(planned)
-        filters, channels, _, _ = planned.weight.shape
-        # PyTorch's convolution has the error for a map with the wrong channels.
-        may_use_kernel = not self.in_dispatch_mode and sources[0].shape[1] == channels
-        if planned.is_pointwise and planned.has_epilogue and may_use_kernel:
-            return [pointwise(cache, sources[0], self.folded, planned.weight.start, filters, after)]
+        if planned.is_pointwise and planned.has_epilogue and self.may_use_kernel(planned, sources[0]):
+            return [pointwise(cache, sources[0], self.folded, planned.weight.start, planned.weight.shape[0], after)]
 
-        maps: Maps = [self.convolve(planned, x, may_use_kernel) for x in sources]
+        maps: Maps = [self.convolve(planned, x) for x in sources]
         needs_gradient = self.plan.needs_gradient[value]
         if step.max_pool:  # a maximum commutes with bias and ReLU, and leaves them a fraction of the pixels
             if step.max_pool == POOLING and step.relu and not needs_gradient:
@@ -120,9 +117,13 @@ class _ForwardPass:
         bias = None if step.bias is None else self.vectors[step.bias]
         return Epilogue(bias, (0,), residual, step.resize_residual, step.relu)
 
-    def convolve(self, planned: PlannedStep, x: Tensor, may_use_kernel: bool) -> Tensor:
+    def may_use_kernel(self, planned: PlannedStep, x: Tensor) -> bool:
+        """In place of PyTorch's convolution, which has the error for a map with the wrong channels."""
+        return not self.in_dispatch_mode and x.shape[1] == planned.weight.shape[1]
+
+    def convolve(self, planned: PlannedStep, x: Tensor) -> Tensor:
         x = x.relu() if planned.step.relu_first else x
         weight = self.folded.as_strided(*planned.weight)
-        if planned.is_stem and may_use_kernel:
+        if planned.is_stem and self.may_use_kernel(planned, x):
             return stem(planned.cache, x, weight)
         return torch.conv2d(x, weight, None, *planned.geometry).contiguous(memory_format=torch.channels_last)

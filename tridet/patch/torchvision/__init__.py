@@ -55,7 +55,7 @@ def restore(model: nn.Module) -> None:
 
 
 def report(model: nn.Module) -> Report:
-    outcome = Report.empty()
+    outcome = Report([], {}, {})
     for root, detector in _detectors(model).items():
         fused = fused_weights(detector)
         for path, module in detector.named_modules(prefix=root):

@@ -11,7 +11,7 @@ from torchvision.models.detection.image_list import ImageList
 
 from tridet import ops
 from tridet.detection.rpn import torchvision_steps
-from tridet.fusion.swap import Swapped
+from tridet.fusion.swap import CACHE, Swapped
 from tridet.ops.anchors.anchor_grid import CellAnchors
 from tridet.patch.torchvision.parts import find_custom_part
 from tridet.runtime.torch_internals import version_of
@@ -33,14 +33,14 @@ class FastAnchorGenerator(Swapped, AnchorGenerator):
 
     def cells(self) -> list[CellAnchors]:
         """`cell_anchors` on the host. They are read again only if they were replaced or changed."""
-        tensors, versions, cells = getattr(self, "_cells", ([], [], []))
+        tensors, versions, cells = getattr(self, CACHE, ([], [], []))
         if len(tensors) != len(self.cell_anchors) or not all(map(_is_unchanged, self.cell_anchors, tensors, versions)):
             cells = [tuple(map(tuple, level.tolist())) for level in self.cell_anchors]
             for index, (stored, *shapes) in enumerate(zip(self.cell_anchors, self.sizes, self.aspect_ratios)):
                 exact = ops.cell_anchors(*shapes)
                 if torch.equal(torch.tensor(exact).to(stored), stored):  # a call under autocast may have rounded them
                     cells[index] = exact
-            self._cells = list(self.cell_anchors), list(map(_version, self.cell_anchors)), cells
+            setattr(self, CACHE, (list(self.cell_anchors), list(map(_version, self.cell_anchors)), cells))
         return cells
 
     def shared(self, images: ImageList, features: Sequence[Tensor]) -> Tensor:
@@ -54,7 +54,3 @@ class FastAnchorGenerator(Swapped, AnchorGenerator):
         if self.why_left_alone():
             return super().forward(image_list, feature_maps)
         return list(self.shared(image_list, feature_maps).repeat(len(image_list.image_sizes), 1, 1).unbind())
-
-    def unswap(self) -> None:
-        self.__dict__.pop("_cells", None)
-        super().unswap()

@@ -82,7 +82,7 @@ def report(model: Model) -> Report:
             network.__dict__["criterion"] = network.init_criterion()  # `setattr` would add a child to the original too
         except AttributeError as error:
             return Report([], {"criterion": f"it cannot be built yet, since `{error.name}` has not been set"}, {})
-    outcome = Report.empty()
+    outcome = Report([], {}, {})
     for path, head in _heads(network).items():
         hook = hook_of(head)
         reason = (hook or Hook(head)).why_left_alone()
