@@ -153,14 +153,6 @@ def canvas_epilogue_backward(
     gradients = list(map(torch.empty_like, upstream)) if to_canvas else new_maps(upstream[0], layout.canvas_sizes)
     partials = upstream[0].new_empty((chunks.grid[0], channels), dtype=torch.float32)
     as_argument = as_pair if to_canvas else tuple
-    canvas_epilogue_backward_kernel.launch_at(
-        cache,
-        chunks.grid,
-        as_argument(upstream),
-        as_argument(outputs) if outputs else None,
-        as_pair(gradients),
-        partials,
-        *chunks.arguments,
-        to_canvas,
-    )
+    maps = as_argument(upstream), as_argument(outputs) if outputs else None, as_pair(gradients)
+    canvas_epilogue_backward_kernel.launch_at(cache, chunks.grid, *maps, partials, *chunks.arguments, to_canvas)
     return gradients, partials

@@ -221,12 +221,7 @@ def split_groups(channels: int, groups: int) -> tuple[int, tuple[int, ...]]:
 
 
 def group_norm(
-    cache: LaunchCache,
-    canvases: Maps,
-    parameters: Parameters,
-    layout: Layout,
-    groups: int,
-    eps: float,
+    cache: LaunchCache, canvases: Maps, parameters: Parameters, layout: Layout, groups: int, eps: float
 ) -> tuple[Maps, torch.Tensor]:
     """The output canvases, and the statistics."""
     sources = as_pair(canvases)

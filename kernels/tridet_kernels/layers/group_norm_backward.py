@@ -146,12 +146,7 @@ def group_norm_backward_kernel(
 
 
 def group_norm_backward(
-    cache: LaunchCache,
-    upstream: Maps,
-    canvases: Maps,
-    parameters: Parameters,
-    statistics: torch.Tensor,
-    layout: Layout,
+    cache: LaunchCache, upstream: Maps, canvases: Maps, parameters: Parameters, statistics: torch.Tensor, layout: Layout
 ) -> tuple[Maps, torch.Tensor]:
     """The gradients of the canvases; and [rows, 3 * C], the partial sums of those of the parameters."""
     maps = as_pair(canvases), as_pair(upstream)
@@ -167,19 +162,8 @@ def group_norm_backward(
     by_level = statistics.new_empty((images * levels, 3 * channels))
     blocks, constants = split_groups(channels, groups)
     grid = images * levels, blocks
-    group_norm_totals_kernel.launch_at(
-        cache,
-        grid,
-        partials,
-        parameters.gamma,
-        statistics,
-        means,
-        by_level,
-        layout.slots,
-        chunks.per_image,
-        chunks.size,
-        *constants,
-    )
+    sizes = layout.slots, chunks.per_image, chunks.size, *constants
+    group_norm_totals_kernel.launch_at(cache, grid, partials, parameters.gamma, statistics, means, by_level, *sizes)
 
     gradients = list(map(torch.empty_like, canvases))
     chunks = layout.chunks(channels, APPLIED, whole_slots=True)

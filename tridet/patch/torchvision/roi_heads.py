@@ -26,8 +26,7 @@ Maps = dict[str, Tensor]
 
 
 class FastMultiScaleRoIAlign(Swapped, torchvision.ops.MultiScaleRoIAlign):
-    def why_left_alone(self) -> str | None:
-        return find_custom_part(self)
+    why_left_alone = find_custom_part
 
     def forward(self, x: Maps, boxes: list[Tensor], image_shapes: Sizes) -> Tensor:
         if declines(self):

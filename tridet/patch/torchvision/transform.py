@@ -33,8 +33,7 @@ def _rescale(dicts: Dicts, key: str, before: Sizes, after: Sizes) -> None:
 
 
 class FastTransform(Swapped, stock.GeneralizedRCNNTransform):
-    def why_left_alone(self) -> str | None:
-        return find_custom_part(self)
+    why_left_alone = find_custom_part
 
     def _is_usual(self, images: Sequence[Tensor], targets: Dicts | None) -> bool:
         """Anything else is broadcast or refused in torchvision's entry way."""
