@@ -138,6 +138,20 @@ def test_the_list_has_all_that_torchvisions_methods_call():
         assert all(hasattr(importlib.import_module(module), name) for module, name in listed)
 
 
+def test_a_function_that_the_rpns_box_similarity_calls_counts(monkeypatch):
+    fast = tridet.accelerate(stock.rcnn())
+    monkeypatch.setattr(boxes, "box_area", halved(boxes.box_area))
+    assert tridet.patch.report(fast).left_alone["model.rpn"] == "torchvision's box_area was replaced"
+
+
+def test_a_method_that_only_loads_weights_does_not_count():
+    fcos.FCOS.load_state_dict = lambda *_: None
+    try:
+        assert not tridet.patch.report(tridet.accelerate(stock.fcos())).left_alone
+    finally:
+        del fcos.FCOS.load_state_dict
+
+
 def test_tridets_own_drop_ins_do_not_switch_it_off(monkeypatch):
     for name in ("batched_nms", "box_iou"):
         monkeypatch.setattr(boxes, name, getattr(tridet.ops, name))

@@ -13,7 +13,7 @@ from types import FunctionType
 import torch
 from torch import nn
 
-_NOT_IN_FORWARD = ("__init__", "__repr__", "_load_from_state_dict")
+_NOT_IN_FORWARD = ("__init__", "__repr__", "_load_from_state_dict", "load_state_dict", "state_dict")
 _verdicts: dict[type, _Verdict] = {}
 _IOU = "ops.boxes: box_iou _box_inter_union box_area _upcast"
 _NMS = "ops.boxes: clip_boxes_to_image batched_nms _batched_nms_coordinate_trick _batched_nms_vanilla nms"
@@ -37,7 +37,7 @@ CALLED_BY = {
     "RegionProposalNetwork": [
         _TOP_K,
         _NMS,
-        "ops.boxes: remove_small_boxes",
+        "ops.boxes: remove_small_boxes _box_inter_union box_area _upcast",  # the last three for its `box_similarity`
         "models.detection.rpn: concat_box_prediction_layers permute_and_flatten",
     ],
     "RoIHeads": [_IOU, _NMS, "ops.boxes: remove_small_boxes", "models.detection.roi_heads: fastrcnn_loss"],
