@@ -8,13 +8,9 @@ import torch
 from torch import Tensor
 
 
-def is_channels_last(level: Tensor) -> bool:
-    return level.stride(1) == 1 and not level.is_contiguous()
-
-
 def dense_layout(maps: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
     """The maps in the first one's layout, copied only if they are not, and whether that is channels-last."""
-    channels_last = is_channels_last(maps[0])
+    channels_last = maps[0].stride(1) == 1 and not maps[0].is_contiguous()
     layout = torch.channels_last if channels_last else torch.contiguous_format
     return [level.contiguous(memory_format=layout) for level in maps], channels_last
 

@@ -8,7 +8,15 @@ from torch import Tensor
 from tridet import ops
 from tridet.core.structures import IGNORED, Proposals
 from tridet.detection.roi_head import RoIConfig, sample_proposals
-from tridet.diagnostics.workload import FLOAT32, STRIDES, Call, Setting, differentiated, with_gradients, workload
+from tridet.diagnostics.workloads.declaration import (
+    FLOAT32,
+    STRIDES,
+    Call,
+    Setting,
+    differentiated,
+    with_gradients,
+    workload,
+)
 
 
 def _anchors(setting: Setting) -> Tensor:

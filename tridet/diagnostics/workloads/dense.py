@@ -8,7 +8,7 @@ import torch
 
 from tridet import ops
 from tridet.core.structures import IGNORED, FlatTargets
-from tridet.diagnostics.workload import FLOAT32, STRIDES, Call, Setting, with_gradients, workload
+from tridet.diagnostics.workloads.declaration import FLOAT32, STRIDES, Call, Setting, with_gradients, workload
 from tridet.ops.dense.group_rows import group_rows
 
 YOLO_STRIDES = (8, 16, 32)

@@ -9,7 +9,7 @@ from tridet.core.structures import Proposals
 from tridet.detection.dense import fcos_detections
 from tridet.detection.roi_head import RoIConfig, box_detections
 from tridet.detection.rpn import RPNConfig, rpn_proposals
-from tridet.diagnostics.workload import FLOAT32, STRIDES, Call, Setting, workload
+from tridet.diagnostics.workloads.declaration import FLOAT32, STRIDES, Call, Setting, workload
 
 
 def _logits(setting: Setting, *shape: int) -> torch.Tensor:

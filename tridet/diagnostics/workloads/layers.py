@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tridet import ops
-from tridet.diagnostics.workload import FLOAT32, STRIDES, Call, Setting, workload
+from tridet.diagnostics.workloads.declaration import FLOAT32, STRIDES, Call, Setting, workload
 from tridet.fusion.executor.network import FrozenNorm, GroupNorm, Network, Step
 from tridet.ops.layers.pad_targets import pad_targets
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tridet import ops
-from tridet.diagnostics.workload import FLOAT32, Call, Setting, differentiated, workload
+from tridet.diagnostics.workloads.declaration import FLOAT32, Call, Setting, differentiated, workload
 from tridet.runtime.backend import backend_for
 
 NO_LAYOUT = (False,)

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from tridet import ops
-from tridet.diagnostics.workload import Call, Setting, differentiated, workload
-
-STRIDES = (4, 8, 16, 32)
+from tridet.diagnostics.workloads.declaration import Call, Setting, differentiated, workload
 
 
 def _pooled(setting: Setting, pool: Callable[[Tensor], Tensor], maps: Sequence[Tensor]) -> Call:
@@ -18,14 +16,9 @@ def _pooled(setting: Setting, pool: Callable[[Tensor], Tensor], maps: Sequence[T
     return differentiated(setting, lambda: pool(boxes), *maps)
 
 
-def _small(setting: Setting) -> int:
-    """A factor on the strides that leaves the interpreter a few tiles."""
-    return 1 if setting.large else 2
-
-
 @workload()
 def multiscale_roi_align(setting: Setting) -> Call:
-    strides = [stride * _small(setting) for stride in STRIDES]
+    strides = [4, 8, 16, 32] if setting.large else [8, 16, 32, 64]  # leaves the interpreter a few tiles
     maps = setting.maps(256, strides)
     counts = torch.tensor([512, 2], device=setting.device)
     scale = 224 if setting.large else 32
