@@ -99,7 +99,7 @@ def _picture(
     right = draw_detections(image, boxes, shown.labels, shown.scores, split.classes, enlarge=True, colours=colours)
 
     left_key = _key("Ground truth", truth_colours, {DETECTED: "detected", FALSE_NEGATIVE: "false negatives"})
-    meanings = {TRUE_POSITIVE: "true positives", FALSE_POSITIVE: "false positives"}
+    meanings: dict[Colour, str] = {TRUE_POSITIVE: "true positives", FALSE_POSITIVE: "false positives"}
     right_key = _key(f"Detections from {min_score:g}", colours, meanings)
     return side_by_side(split.file(index).name, [(left, left_key), (right, right_key)])
 
