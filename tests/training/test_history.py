@@ -121,6 +121,13 @@ def test_a_released_checkpoint_whose_data_has_moved_changed_or_gone(run, score, 
     assert len(grown.run["held_out"]) == 1  # nothing tells the new images from those that it trained on
 
 
+def test_a_released_checkpoint_that_began_as_torchvisions_is_scored_without_doubts(run, score, tmp_path):
+    first = run("first", photos(tmp_path / "data", range(10)))
+    first.run["settings"]["init"] = "fcos_resnet50_fpn"
+    replace(first, trained_on=None).write(tmp_path / "first" / "model.safetensors")
+    assert "training images" not in score("first", tmp_path / "data")["notes"]
+
+
 def test_with_nothing_unseen_the_run_has_no_validation(run, tmp_path, capsys):
     photos(tmp_path / "split" / "train", range(4))
     photos(tmp_path / "split" / "val", [9])

@@ -15,6 +15,7 @@ from tridet.data.held_out import recorded_images
 from tridet.data.identity import ContentKeys, content_keys, of_same_size
 from tridet.models.detector import RunRecord
 from tridet.models.weights.checkpoint import Checkpoint, CheckpointError
+from tridet.models.weights.starting_points import TORCHVISION
 from tridet.runtime.reporter import Reporter
 from tridet.training.config import TrainConfig
 
@@ -27,7 +28,7 @@ def trained_images(
     With `scored`, those that cannot be in that split may be left out, which saves reading them.
     """
     files: list[str] = []
-    visited: set[str] = set()
+    visited = set(TORCHVISION)  # which trained on COCO, and not on the user's images
     while checkpoint.trained_on is None and checkpoint.run is not None:
         config = TrainConfig.from_record(checkpoint.run["settings"])
         files += _training_files(checkpoint.run, config, dataset, reporter)
