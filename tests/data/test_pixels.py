@@ -137,16 +137,57 @@ def test_an_array_of_four_channels_must_begin_with_its_colours():
                 pixels_of(array)
 
 
-@pytest.mark.parametrize("suffix", ["tif", "png", "gif", "webp"])
-def test_pages_are_refused_unless_they_are_given_one_by_one(tmp_path, suffix):
-    file = tmp_path / f"a.{suffix}"
-    first, *others = (Image.new("RGB", (80, 40), (level,) * 3) for level in (0, 100, 200))
+@pytest.mark.parametrize(("suffix", "mode"), [("png", "RGBA"), ("png", "LA"), ("webp", "RGBA")])
+def test_a_translucent_stroke_on_a_clear_ground_stays_visible(tmp_path, suffix, mode):
+    stroke = np.zeros((40, 80, 4), np.uint8)
+    stroke[5:35, 5:75, 3] = np.linspace(100, 230, 70)
+    image = Image.fromarray(stroke).convert(mode)
+    image.save(tmp_path / f"a.{suffix}", lossless=True)
+    for form in (tmp_path / f"a.{suffix}", image):
+        assert np.array_equal(pixels_of(form), 255 - stroke[..., [3, 3, 3]])
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_an_infrared_band_with_a_border_of_no_data_hides_nothing(tmp_path, bits):
+    bands = np.dstack([PHOTO, INFRARED * (np.arange(80) > 20)])
+    write(tmp_path, {"a.tif": tiff(bands if bits == 8 else deep(bands, 16))})
+    assert np.array_equal(pixels_of(tmp_path / "a.tif"), PHOTO)
+
+
+def frames(file):
+    first, *others = (Image.new("RGB", (80, 40), (level,) * 3) for level in (50, 100, 200))
     first.save(file, save_all=True, append_images=others, lossless=True)
+    return file
+
+
+def test_pages_are_refused(tmp_path):
+    with Image.open(frames(tmp_path / "a.tif")) as image:
+        for form in (tmp_path / "a.tif", image):
+            with pytest.raises(DataError, match=r"a\.tif has several pages"):
+                pixels_of(form)
+
+
+@pytest.mark.parametrize("suffix", ["png", "gif", "webp"])
+def test_an_animation_is_its_first_frame_and_is_named(tmp_path, suffix):
+    file = frames(tmp_path / f"a.{suffix}")
+    [note] = data.check_images(load_dataset(write(tmp_path, each("a", "{}.txt", yolo))).split())
+    assert f"animations, such as {file}" in note
     with Image.open(file) as image:
         for form in (file, image):
-            with pytest.raises(DataError, match=rf"a\.{suffix} has several pages"):
-                pixels_of(form)
-        assert [page.getpixel((0, 0))[0] for page in each_image(ImageSequence.Iterator(image))] == [0, 100, 200]
+            with pytest.warns(UserWarning, match="only its first frame"):
+                assert (pixels_of(form) == 50).all()
+
+
+def test_a_phones_mpo_is_one_photo(tmp_path):
+    file = frames(tmp_path / "a.mpo").rename(tmp_path / "a.jpg")
+    assert data.check_images(load_dataset(write(tmp_path, each("a", "{}.txt", yolo))).split()) == []
+    assert (pixels_of(file) == 50).all()
+
+
+@pytest.mark.parametrize("suffix", ["tif", "png", "gif", "webp"])
+def test_frames_can_be_given_one_by_one(tmp_path, suffix):
+    with Image.open(frames(tmp_path / f"a.{suffix}")) as image:
+        assert [page.getpixel((0, 0))[0] for page in each_image(ImageSequence.Iterator(image))] == [50, 100, 200]
 
 
 def test_an_overview_is_no_page(tmp_path):

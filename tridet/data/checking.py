@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from tridet.data.errors import DataError, printable
-from tridet.data.images import checked_header
+from tridet.data.images import Header, checked_header
 from tridet.data.split import Split
 
 _LISTED = 100
@@ -25,7 +25,7 @@ def check_images(*splits: Split) -> list[str]:
     """Raise one error for all images that are missing, cut, or not of the size that their labels state.
 
     Returns:
-        Notes on images that are damaged, but readable.
+        Notes on images that are readable, but not whole: damaged ones and animations.
     """
     faults: list[str] = []
     for split in splits:
@@ -53,18 +53,26 @@ def inspect_images(split: Split, decode_all: bool = False) -> Inspection:
     """With `decode_all`, damage in the middle of a file is found too."""
     faults: dict[int, str] = {}
     cut: list[str] = []
+    animations: list[str] = []
 
     def inspect(first: int) -> None:
         for index in range(first, min(first + _IMAGES_PER_TASK, len(split))):
             try:
-                if _lacks_its_end(split, index, decode_all):
-                    cut.append(split.files[index])
+                header, is_cut = checked_header(split.files[index], decode_all)
+                _check_labelled_size(split, index, header)
             except DataError as error:
                 faults[index] = str(error)
+                continue
+            if is_cut:
+                cut.append(split.files[index])
+            if header.is_animation:
+                animations.append(split.files[index])
 
     with ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(inspect, range(0, len(split), _IMAGES_PER_TASK)))
     notes = [f"{len(cut)} images lack their last bytes and are read without, such as {min(cut)}"] if cut else []
+    if animations:
+        notes.append(f"{len(animations)} images are animations, such as {min(animations)}: each is its first frame")
     return Inspection(dict(sorted(faults.items())), list(map(printable, notes)))
 
 
@@ -75,14 +83,12 @@ def without_faulty(split: Split, inspection: Inspection) -> Split:
     return rest
 
 
-def _lacks_its_end(split: Split, index: int, decode_all: bool) -> bool:
+def _check_labelled_size(split: Split, index: int, header: Header) -> None:
     file = split.files[index]
     height, width = split.sizes[index].tolist()
-    header, is_cut = checked_header(file, decode_all)
     if (height, width) != header.upright:
         sizes = f"{file} is {header.upright[1]}x{header.upright[0]} pixels, but its labels say {width}x{height}"
         if (height, width) != header.stored:
             raise DataError(f"{sizes}: was it resized or turned after it was labelled?")
         if split.dropped[index] or split.clipped[index]:
             raise DataError(f"{sizes}, its size before its EXIF rotation, and some of its boxes do not fit that size")
-    return is_cut

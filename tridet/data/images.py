@@ -46,6 +46,7 @@ _TO_UPRIGHT = {
 class Header(NamedTuple):
     stored: tuple[int, int]  # height and width of the pixels in the file
     orientation: int
+    is_animation: bool  # of which only the first frame is read
 
     @property
     def upright(self) -> tuple[int, int]:
@@ -259,22 +260,26 @@ def _tiff_pages(file: IO[bytes]) -> Iterator[TiffImagePlugin.ImageFileDirectory_
 
 
 def check_one_page(image: Image.Image, what: str) -> None:
-    """The further images of a phone's MPO are depth maps and previews, which do not count."""
-    several = image.format != "MPO" and getattr(image, "is_animated", False)
-    if several and isinstance(image, TiffImagePlugin.TiffImageFile) and image.fp is not None:
-        several = len(list(islice(_tiff_pages(image.fp), 2))) > 1
-    if several:
+    """Refuse a TIFF of several pages, since none of them stands for the others."""
+    if not (isinstance(image, TiffImagePlugin.TiffImageFile) and image.is_animated):
+        return
+    if image.fp is None or len(list(islice(_tiff_pages(image.fp), 2))) > 1:
         raise DataError(
-            f"{what} has several pages or frames: save each as a file, "
+            f"{what} has several pages: save each as a file, "
             "or give tridet.detect a PIL.ImageSequence.Iterator over them"
         )
+
+
+def is_animation(image: Image.Image) -> bool:
+    """The further images of a phone's MPO are depth maps and previews, and a TIFF's are pages or overviews."""
+    return image.format not in ("MPO", "TIFF") and getattr(image, "is_animated", False)
 
 
 def _header(image: Image.Image) -> Header:
     # Pillow turns a TIFF upright by itself, and decodes a whole PNG when asked for EXIF that its header lacks.
     tagged = image.format != "TIFF" and ("exif" in image.info or image.format == "AVIF")
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1) if tagged else 1
-    return Header((image.height, image.width), orientation if orientation in _TO_UPRIGHT else 1)
+    return Header((image.height, image.width), orientation if orientation in _TO_UPRIGHT else 1, is_animation(image))
 
 
 def _draft(image: Image.Image, wanted: tuple[int, int]) -> None:

@@ -15,6 +15,7 @@ DeepValues = NDArray[np.integer]  # [H, W] or [H, W, C], of more than 8 bits
 # - "stretch": the image's darkest and brightest values. It turns an empty frame's noise into texture.
 PixelRange = tuple[int, int] | Literal["bit_depth", "stretch"]
 FULL_RANGE = (0, 2**16 - 1)
+_LEAST_CLEAR = 0.05  # the share of an image that is wholly clear around a cut-out, however soft its edges are
 
 
 def rgb_of_deep(values: DeepValues, pixel_range: PixelRange) -> Image.Image:
@@ -22,9 +23,10 @@ def rgb_of_deep(values: DeepValues, pixel_range: PixelRange) -> Image.Image:
     colours = colour_channels(values)
     low, high = _limits(colours, pixel_range)
     pixels = ((colours.astype(np.float32) - low) * (255 / (high - low))).round().clip(0, 255).astype(np.uint8)
-    if values.shape[2:] == (4,):
-        pixels = np.dstack([pixels, (values[..., 3] >> 8).astype(np.uint8)])
-    return rgb_of(Image.fromarray(pixels))
+    image = Image.fromarray(pixels)
+    if values.shape[2:] == (4,) and is_mask(alpha := Image.fromarray((values[..., 3] >> 8).astype(np.uint8))):
+        image.putalpha(alpha)
+    return rgb_of(image)
 
 
 def rgb_of(image: Image.Image) -> Image.Image:
@@ -35,19 +37,28 @@ def rgb_of(image: Image.Image) -> Image.Image:
             raise ValueError("its pixels are floats outside 0 to 1; convert it to 8 or 16 bits")
         image = Image.fromarray((values * 255).round().astype(np.uint8))
     if image.has_transparency_data:
+        may_be_a_band = image.format == "TIFF"  # where infrared is 0 wherever there is no data
         image = image.convert("RGBA")
-        if is_transparency(image.getchannel("A")):  # the colour under it is arbitrary, and no annotator saw it
+        alpha = image.getchannel("A")
+        if is_mask(alpha) or (_is_cut_out(alpha) and not may_be_a_band):
+            # The colour under a clear pixel is arbitrary, and no annotator saw it.
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def is_transparency(channel: Image.Image) -> bool:
+def is_mask(channel: Image.Image) -> bool:
     """Whether a fourth channel is a mask: opaque somewhere, and mostly either opaque or clear.
 
     Programs also store infrared, depth and padding there, and most of them declare it as alpha all the same.
     """
     counts = channel.histogram()
     return counts[255] > 0 and 2 * (counts[0] + counts[255]) >= sum(counts)
+
+
+def _is_cut_out(alpha: Image.Image) -> bool:
+    """Whether some of the image is wholly clear. The rest may be translucent, as a shadow or a brush stroke is."""
+    counts = alpha.histogram()
+    return _LEAST_CLEAR <= counts[0] / sum(counts) < 1
 
 
 def colour_channels(values: DeepValues) -> DeepValues:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import io
 import os
+import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -17,11 +19,11 @@ from torch import Tensor
 
 from tridet.core.structures import Batch
 from tridet.data.errors import DataError, StrPath
-from tridet.data.images import check_one_page, check_size, decode, read_header, upright_rgb
+from tridet.data.images import check_one_page, check_size, decode, is_animation, read_header, upright_rgb
 from tridet.data.loading.batches import LoadedBatch, resize_into
 from tridet.data.loading.sampling import padded, resized
 from tridet.data.photos import images_at
-from tridet.data.pixels import PixelRange, is_transparency, rgb_of_deep
+from tridet.data.pixels import PixelRange, is_mask, rgb_of_deep
 
 Source = StrPath | Image.Image | NDArray[Any] | Tensor
 Images = Source | Iterable[Source]
@@ -68,13 +70,25 @@ def each_image(sources: Iterable[Source], pixel_range: PixelRange = "bit_depth")
     """Each file, also of those below folders, and each image in memory as upright RGB."""
     for source in sources:
         if isinstance(source, str | os.PathLike):
-            yield from map(Path, images_at(source)[0])
+            for file in images_at(source)[0]:
+                with suppress(DataError):  # which reading the file raises again
+                    if read_header(file).is_animation:
+                        _warn_of_animation(file)
+                yield Path(file)
             continue
         image = as_pil(source, pixel_range)
         page_was_chosen = image.tell() > 0 or isinstance(sources, ImageSequence.Iterator)
         if not page_was_chosen:
-            check_one_page(image, getattr(image, "filename", "") or "an image")
+            name = getattr(image, "filename", "") or "an image"
+            check_one_page(image, name)
+            if is_animation(image):
+                _warn_of_animation(name)
         yield upright_rgb(image, pixel_range)
+
+
+def _warn_of_animation(name: str) -> None:
+    advice = "for every frame, pass a PIL.ImageSequence.Iterator"
+    warnings.warn(f"{name} is an animation, and only its first frame is read: {advice}", stacklevel=2)
 
 
 def as_pil(source: object, pixel_range: PixelRange) -> Image.Image:
@@ -106,7 +120,7 @@ def _from_array(pixels: NDArray[Any], pixel_range: PixelRange) -> Image.Image:
 def _check_fourth_channel(pixels: NDArray[np.uint8]) -> None:
     """An array does not say what its channels are: only padding or a mask in the fourth shows that RGB comes first."""
     first, fourth = pixels[..., 0], pixels[..., 3]
-    if np.ptp(fourth) > 0 and (first.min() == 255 or not is_transparency(Image.fromarray(fourth))):
+    if np.ptp(fourth) > 0 and (first.min() == 255 or not is_mask(Image.fromarray(fourth))):
         raise DataError(
             "an image has 4 channels, and the fourth is neither constant nor a transparency mask: pass only red, "
             "green and blue, such as image[..., :3] of RGB and infrared, or image[..., 2::-1] of OpenCV's BGRA"
