@@ -110,6 +110,12 @@ def test_all_images_of_a_data_set_are_scaled_alike(thermal, transforms):
         assert not images[:, :, 30].any()
 
 
+@pytest.mark.parametrize("pixel_range", [(0, 10), (30000, 30510)])
+def test_an_image_outside_the_range_does_not_turn_blank_in_silence(pixel_range):
+    with pytest.warns(UserWarning, match="outside the values {} to {}".format(*pixel_range)):
+        pixels_of(deep(PHOTO, 12), pixel_range)
+
+
 def test_an_earlier_range_stays_while_it_fits(thermal):
     assert measure_pixel_range(thermal, (29900, 30500)) == (29900, 30500)
     for earlier in ((0, 4095), (0, 65535), (30000, 30200), "stretch"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Literal
 
 import numpy as np
@@ -15,6 +16,7 @@ DeepValues = NDArray[np.integer]  # [H, W] or [H, W, C], of more than 8 bits
 # - "stretch": the image's darkest and brightest values. It turns an empty frame's noise into texture.
 PixelRange = tuple[int, int] | Literal["bit_depth", "stretch"]
 FULL_RANGE = (0, 2**16 - 1)
+_MOST_CLIPPED = 0.9  # the share of an image's values that may lie outside the pixel range without a warning
 _LEAST_CLEAR = 0.05  # the share of an image that is wholly clear around a cut-out, however soft its edges are
 
 
@@ -22,7 +24,14 @@ def rgb_of_deep(values: DeepValues, pixel_range: PixelRange) -> Image.Image:
     """16-bit grey, RGB or RGBA values as an 8-bit RGB image."""
     colours = colour_channels(values)
     low, high = _limits(colours, pixel_range)
-    pixels = ((colours.astype(np.float32) - low) * (255 / (high - low))).round().clip(0, 255).astype(np.uint8)
+    levels = ((colours.astype(np.float32) - low) * (255 / (high - low))).round()
+    pixels = levels.clip(0, 255).astype(np.uint8)
+    if np.count_nonzero(pixels != levels) > _MOST_CLIPPED * pixels.size:
+        warnings.warn(
+            f"a 16-bit image lies almost wholly outside the values {low} to {high}, so it turns black or white. "
+            "If it is from another camera, give its range with --pixel-range (in Python, pixel_range)",
+            stacklevel=1,
+        )
     image = Image.fromarray(pixels)
     if values.shape[2:] == (4,) and is_mask(alpha := Image.fromarray((values[..., 3] >> 8).astype(np.uint8))):
         image.putalpha(alpha)
