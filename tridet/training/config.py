@@ -143,9 +143,8 @@ class TrainConfig:
     def differences(self, other: TrainConfig) -> list[str]:
         """The settings in which the two would learn different weights."""
         names = [setting.name for setting in dataclasses.fields(self) if not setting.metadata.get("free")]
-        before, after = json.loads(
-            json.dumps([self.to_dict(), other.to_dict()])
-        )  # as recorded: a tuple equals its list
+        # Compared as JSON, in which a tuple equals its list.
+        before, after = json.loads(json.dumps([self.to_dict(), other.to_dict()]))
         return [name for name in names if before[name] != after[name]]
 
 

@@ -136,9 +136,8 @@ def _list_pairs(folder: Folder, path: str, manifest: Manifest) -> list[_Pair]:
 def _listed_pairs(folder: Folder, lines: list[str], bases: list[str]) -> list[_Pair]:
     if images := locate_images(folder, lines, Places(bases)):
         return [_Pair(image, _label_of(folder, image.file)) for image in images]
-    for paths in interpretations(
-        [slashed(line) for line in lines], bases
-    ):  # CVAT may export the labels without the images
+    # CVAT may export the labels without the images.
+    for paths in interpretations([slashed(line) for line in lines], bases):
         labels = {path: label for path in paths if (label := _label_of(folder, path))}
         if labels:
             located = images_of_labels(folder, {label: [os.path.basename(path)] for path, label in labels.items()})

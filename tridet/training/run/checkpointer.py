@@ -14,9 +14,8 @@ from tridet.training.run.log import RunLog
 from tridet.training.run.validation import Validator
 from tridet.training.state import TrainState
 
-_LATEST = (
-    "latest."  # the prefix of the weights to go on from, where the checkpoint's own are an earlier, better model's
-)
+# The prefix of the weights to go on from, where the checkpoint's own are an earlier, better model's
+_LATEST = "latest."
 
 
 @dataclasses.dataclass
