@@ -10,10 +10,16 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
+from tridet.patch.agreement import (
+    Declined,
+    agree,
+    decline_replaced_methods,
+    declining_errors,
+    trial_mode,
+    with_gradients,
+)
 from tridet.patch.ultralytics.loss import Criterion, Losses, Predictions, Rule, candidate_rules, fused_loss
-from tridet.runtime.nested import map_tensors, tensors_in
 
-_TOLERANCE = 1e-3
 _GAINS = SimpleNamespace(box=7.0, cls=0.6, dfl=1.3)  # the user's own could be zero, and hide a difference
 _IMAGES = 3
 _SIZE = (12, 16)  # in cells of the finest level, before rounding up to those of the coarsest
@@ -30,24 +36,18 @@ _BOXES = (
 )
 
 
-class Declined(Exception):
-    """tridet must not stand in for a criterion. The message says why."""
-
-
 def agreeing_rule(criterion: Criterion) -> Rule:
     """The rule under which tridet gives this criterion's losses and gradients on a made-up batch."""
     trial = copy.copy(criterion)  # which has no hook
     _check_kind(trial)
     trial.hyp = _GAINS
-    with torch.inference_mode(False), torch.enable_grad():
-        try:
+    with trial_mode(trial.device):
+        with declining_errors("Ultralytics 8.4"):
             rules = candidate_rules(trial)
             preds, batch = _made_up_batch(trial, rules[0].strides)
             expected = _results(trial.loss, preds, batch)
-        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-            raise Declined(f"it does not work as those of Ultralytics 8.4 do ({error!r})") from error
-        for rule in rules:  # outside the `try`, since a kernel that fails is never hidden
-            if _agree(_results(functools.partial(fused_loss, trial, rule), preds, batch), expected):
+        for rule in rules:
+            if agree(_results(functools.partial(fused_loss, trial, rule), preds, batch), expected):
                 return rule
     raise Declined("its losses or their gradients differ from tridet's on a made-up batch")
 
@@ -56,8 +56,7 @@ def _check_kind(criterion: Criterion) -> None:
     """A subclass could differ in ways that one batch does not show, such as by a schedule."""
     if type(criterion).__name__ != "v8DetectionLoss":
         raise Declined(f"it is a {type(criterion).__name__}, not the plain detection loss")
-    if replaced := [name for name in vars(criterion) if callable(getattr(type(criterion), name, None))]:
-        raise Declined(f"its {replaced[0]} was replaced")
+    decline_replaced_methods(criterion)
     assigner = type(getattr(criterion, "assigner", None)).__name__
     if assigner != "TaskAlignedAssigner":
         raise Declined(f"its assigner is a {assigner}")
@@ -90,17 +89,5 @@ def _made_up_batch(criterion: Criterion, strides: Sequence[int]) -> tuple[Predic
 
 
 def _results(loss: Callable[..., Losses], preds: Predictions, batch: dict[str, Tensor]) -> object:
-    with torch.autocast(preds["scores"].device.type, enabled=False):
-        losses, logged = loss(preds, batch)
-        return losses, logged, torch.autograd.grad(losses.sum(), (preds["scores"], preds["boxes"]))
-
-
-def _agree(ours: object, theirs: object) -> bool:
-    same_nesting = map_tensors(lambda _: None, ours) == map_tensors(lambda _: None, theirs)
-    return same_nesting and all(map(_close, tensors_in(ours), tensors_in(theirs)))
-
-
-def _close(actual: Tensor, expected: Tensor) -> bool:
-    """An element near zero may be a sum that cancelled, so it gets the slack of an average one."""
-    slack = _TOLERANCE * expected.detach().abs().mean().item()
-    return actual.shape == expected.shape and torch.allclose(actual, expected.to(actual), rtol=_TOLERANCE, atol=slack)
+    losses, logged = loss(preds, batch)
+    return with_gradients((losses, logged), losses.sum(), (preds["scores"], preds["boxes"]))

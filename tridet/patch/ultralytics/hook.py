@@ -7,8 +7,9 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
+from tridet.patch.agreement import Declined
 from tridet.patch.reporting import warn_left_alone
-from tridet.patch.ultralytics.check import Declined, agreeing_rule
+from tridet.patch.ultralytics.check import agreeing_rule
 from tridet.patch.ultralytics.loss import Criterion, Losses, Predictions, Rule, fused_loss
 
 
