@@ -1,0 +1,1 @@
+"""The masks and keypoints of detected objects."""
