@@ -47,8 +47,11 @@ class _Cache:
         self.classes = list({type(root), *self.types})
         self.replaced = list(map(replaced_function, self.classes))
 
-        stock = [part for part in self.parts if not is_custom(part)]
-        self.live = [*map(vars, stock), *map(child_modules, filter(is_custom, self.parts))]
+        # A custom module is only called, so its children are all that matters, unless the root is from its library.
+        reads_all = getattr(root, "reads_custom_parts", False)
+        stock = [part for part in self.parts if reads_all or not is_custom(part)]
+        unread = [part for part in self.parts if not reads_all and is_custom(part)]
+        self.live = [*map(vars, stock), *map(child_modules, unread)]
         self.copies = list(map(_copy, self.live))
         # The copies hold the very dicts of children, parameters, buffers and hooks, so their contents are noted apart.
         inner = [*GLOBAL_HOOK_DICTS, *chain.from_iterable(map(module_dicts, (root, *stock)))]
