@@ -2,5 +2,6 @@
 
 from tridet.fusion.backbone import fuse
 from tridet.fusion.executor.network import compute_dtype
+from tridet.fusion.normed import conv_norm_act
 
-__all__ = ["compute_dtype", "fuse"]
+__all__ = ["compute_dtype", "conv_norm_act", "fuse"]
