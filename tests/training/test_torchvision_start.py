@@ -109,6 +109,16 @@ def test_a_name_detects_what_torchvision_does(name, capsys):
     assert capsys.readouterr().out == ""
 
 
+def test_a_name_loads_unless_a_run_has_it(tmp_path, monkeypatch):
+    model = models.load(FCOS)
+    assert not model.training
+    assert (model.class_names[-1], model.category_ids[-1], len(model.class_names)) == ("toothbrush", 90, 80)
+    monkeypatch.chdir(tmp_path)
+    Path(FCOS).mkdir()
+    models.save(toy.model(), Path(FCOS, "model.safetensors"))
+    assert models.load(FCOS).config.backbone == "toy"
+
+
 @BOTH
 def test_a_run_keeps_the_classes_of_cocos_names(name, run, published, capsys):
     few = {} if name == FCOS else {"roi": {"samples": 4}}
@@ -206,7 +216,7 @@ def test_files_that_are_no_starting_point(tmp_path):
 
 def test_a_failed_download_and_a_damaged_copy(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    with pytest.raises(OSError, match=rf"could not download {FCOS} from https://.*no route.*give its path"):
+    with pytest.raises(OSError, match=rf"could not download {FCOS} from https://.*no route.*save it as .*fcos"):
         read_starting_point(FCOS)
     cached_file(tmp_path, FCOS).write_bytes(b"<html>")
     with pytest.raises(OSError, match=r"cannot read .*\.pth.* delete it"):

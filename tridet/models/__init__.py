@@ -12,8 +12,9 @@ from tridet.models.faster_rcnn import FasterRCNN
 from tridet.models.fcos import FCOS
 from tridet.models.presets import DenseHeadConfig
 from tridet.models.pretrained import load_backbone
-from tridet.models.weights.checkpoint import CheckpointError, load, save
+from tridet.models.weights.checkpoint import CheckpointError, save
 from tridet.models.weights.exchange import from_torchvision, to_torchvision
+from tridet.models.weights.starting_points import load
 
 __all__ = [
     "DEFAULT_MODEL",

@@ -23,7 +23,6 @@ from tridet.data.split import Id
 from tridet.models.building import from_config
 from tridet.models.config import ModelConfig, config_from_dict
 from tridet.models.detector import Detector, RunRecord
-from tridet.runtime.devices import choose_device
 from tridet.runtime.files import replacing
 from tridet.version import __version__
 
@@ -130,11 +129,6 @@ class Checkpoint:
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             cause = f"its header lacks {error}" if isinstance(error, KeyError) else error
             raise CheckpointError(f"{path} is damaged: {cause}") from None
-
-
-def load(path: StrPath, device: str | torch.device = "cpu") -> Detector:
-    """The detector in a checkpoint file or a run's folder, in eval mode, with its `class_names` and `threshold`."""
-    return Checkpoint.read(path).model().to(choose_device(device)).eval()
 
 
 def save(model: Detector, path: StrPath) -> None:

@@ -1,4 +1,4 @@
-"""What a run can be fine-tuned from: a checkpoint, or one of torchvision's detectors, by name or as a file."""
+"""What can be loaded or fine-tuned: a checkpoint, or one of torchvision's detectors, by name or as a file."""
 
 from __future__ import annotations
 
@@ -13,15 +13,32 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torchvision.models import detection, get_model, get_model_weights, list_models
 
+from tridet.data.errors import StrPath
 from tridet.models.detector import Detector
 from tridet.models.state_dicts import UNREADABLE, read_state_dict
 from tridet.models.weights.checkpoint import Checkpoint, CheckpointError
 from tridet.models.weights.exchange import check_expressible, from_torchvision
+from tridet.runtime.devices import choose_device
 
 # torchvision's name of each COCO detector that tridet can express, and tridet's
 TORCHVISION = {"fcos_resnet50_fpn": "fcos_resnet50", "fasterrcnn_resnet50_fpn": "faster_rcnn_resnet50"}
 _NO_CLASS = ("__background__", "N/A")  # torchvision's labels are COCO's ids, which have gaps
 _PYTORCH_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # of the files of `torch.save`, since and before PyTorch 1.6
+
+
+def load(path: StrPath, device: str | torch.device = "cpu") -> Detector:
+    """The detector in a checkpoint file or a run's folder, in eval mode, with its `class_names` and `threshold`.
+
+    "fcos_resnet50_fpn" and "fasterrcnn_resnet50_fpn" download torchvision's detectors of COCO's 80 classes.
+    """
+    return read_checkpoint(path).model().to(choose_device(device)).eval()
+
+
+def read_checkpoint(source: StrPath) -> Checkpoint:
+    """A checkpoint or a run's folder or, if there is none of that name, one of torchvision's COCO detectors."""
+    if isinstance(source, str) and not Path(source).exists() and source in list_models(detection):
+        return read_starting_point(source)
+    return Checkpoint.read(source)
 
 
 def read_starting_point(source: str) -> Checkpoint:
@@ -70,7 +87,7 @@ def _download(name: str) -> Mapping[str, Tensor]:
         if cached.exists():
             raise OSError(f"cannot read {cached}, torchvision's copy of {name}: delete it to fetch it again") from error
         raise OSError(
-            f"could not download {name} from {weights.url} ({error}). Fetch that file elsewhere, and give its path"
+            f"could not download {name} from {weights.url} ({error}). Fetch that file elsewhere, and save it as {cached}"
         ) from error
 
 
@@ -90,4 +107,5 @@ def _converted(weights: Mapping[str, Tensor], source: str, published: bool) -> C
         converted[key] = class_rows(model, converted[key])[[*range(model.background_rows), *classes]].flatten(0, 1)
     if config.family == "faster_rcnn" and (published or len(frozen) == len(weights)):
         config = replace(config, norm_eps=0.0)  # torchvision trained these weights before its frozen norm had one
-    return Checkpoint(replace(config, num_classes=len(classes)), converted, [labels[label] for label in classes])
+    names = [labels[label] for label in classes]
+    return Checkpoint(replace(config, num_classes=len(classes)), converted, names, category_ids=list(classes))
