@@ -56,6 +56,10 @@ class ModelConfig:
     image_std: tuple[float, float, float] = field(default=IMAGENET_STD, metadata=POSITIVE)
     # The values of a 16-bit image that become 0 and 255; or, by name, a rule that finds them in each image.
     pixel_range: tuple[int, int] | Literal["bit_depth", "stretch"] = "bit_depth"
+    # Images are run in overlapping tiles of this many of their own pixels, and `max_detections` is per tile. 0: whole.
+    tile_size: int = field(default=0, metadata=NOT_NEGATIVE)
+    trained_size: tuple[int, int] | None = None  # the typical height and width of the training images, or crops
+    agnostic_nms: bool = False  # a box also suppresses those of other classes
 
     def __post_init__(self) -> None:
         if not isinstance(self.pixel_range, str) and self.pixel_range[0] >= self.pixel_range[1]:

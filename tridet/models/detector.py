@@ -13,6 +13,7 @@ from tridet import fusion, ops
 from tridet.core.structures import Batch, Detections, Targets, as_targets
 from tridet.data.identity import ContentKeys
 from tridet.data.split import Id
+from tridet.detection.agnostic_nms import keep_across_classes
 from tridet.models.config import ModelConfig
 from tridet.models.pyramid import make_backbone
 from tridet.ops.detections.candidates import Candidates
@@ -78,8 +79,9 @@ class Detector(nn.Module):
 
     def predict(self, batch: Batch) -> Detections:
         """Detections in the batch's pixels. Runs in evaluation mode and without gradients, whatever the mode."""
+        keep = keep_across_classes if self.config.agnostic_nms else keep_detections
         with evaluating(self), torch.no_grad():
-            return keep_detections(self.candidates(batch), self.config.nms_threshold, self.config.max_detections)
+            return keep(self.candidates(batch), self.config.nms_threshold, self.config.max_detections)
 
     def candidates(self, batch: Batch) -> Candidates:
         """The scored boxes that enter the last NMS."""

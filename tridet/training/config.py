@@ -54,6 +54,7 @@ class TrainConfig:
     skip_unreadable: bool = _setting(False, "go on without images that are missing or cannot be read", free=True)
     min_size: int | None = _setting(None, "images' short side (default: one that reaches the objects)", ge=32)
     max_size: int | None = _setting(None, "the limit on their long side (default: it follows the short side)", ge=32)
+    tile_size: int | None = _setting(None, "train on crops of this many pixels; 0 for none (default: if needed)", ge=0)
     train_sizes: tuple[int, ...] = _setting((), "short sides to draw from, for multi-scale training", ge=32)
     flip: bool = _setting(True, "mirror half of the images")
     scale_jitter: float = _setting(0.4, "zoom in or out by a factor of up to 1 plus this", ge=0, le=MOST_JITTER)
@@ -96,8 +97,9 @@ class TrainConfig:
     log_every: int = _setting(10, "steps between lines of the log", ge=1, free=True)
     checkpoint_every: int = _setting(500, "steps between checkpoints; each evaluation also writes one", ge=1, free=True)
     eval_every: int | None = _setting(
-        None, "epochs between evaluations, or 0 (default: 20 in a run, or with --patience every epoch)", ge=0, free=True
+        None, "epochs between evaluations, or 0 (default: see --evaluations; with --patience, 1)", ge=0, free=True
     )
+    evaluations: int = _setting(20, "how many evaluations a run has at most, without --eval-every", ge=1, free=True)
     stop_after: int | None = _setting(None, "pause once the run has made this many steps", ge=1, free=True)
 
     def __post_init__(self) -> None:
