@@ -21,11 +21,14 @@ def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def pad_rows(tensors: Sequence[Tensor], length: int) -> Tensor:
     """Stack [N_i, ...] tensors as [B, length, ...], zero-filled, in two launches at any batch size."""
-    trailing = tensors[0].shape[1:]
-    if all(tensor.shape[0] == length for tensor in tensors):
+    counts = [tensor.shape[0] for tensor in tensors]
+    if min(counts) == length:
         return torch.stack(list(tensors))
+    _, *trailing = tensors[0].shape
     zeros = tensors[0].new_zeros((length, *trailing))
-    pieces = [piece for tensor in tensors for piece in (tensor, zeros[tensor.shape[0] :])]
+    pieces = []
+    for tensor, count in zip(tensors, counts):
+        pieces += (tensor,) if count == length else (tensor, zeros[count:])
     return torch.cat(pieces).view(len(tensors), length, *trailing)
 
 
@@ -144,7 +147,7 @@ TargetsLike = Targets | Sequence[Mapping[str, Tensor]]
 def as_targets(targets: TargetsLike, images: int | None = None, device: torch.device | None = None) -> Targets:
     """Either form of targets as checked, contiguous `Targets` with at least one row, for `images` on `device`."""
     boxes, labels, counts = targets if isinstance(targets, Targets) else Targets.from_list(targets)
-    if boxes.dim() != 3 or boxes.shape[2] != 4 or labels.shape != boxes.shape[:2] or counts.shape != boxes.shape[:1]:
+    if labels.dim() != 2 or boxes.shape != (*labels.shape, 4) or counts.shape != (labels.shape[0],):
         raise ValueError(
             "Targets need boxes [B, N, 4], labels [B, N] and counts [B], "
             f"got {list(boxes.shape)}, {list(labels.shape)} and {list(counts.shape)}"
@@ -177,13 +180,14 @@ def unknown_label(targets: Targets, classes: int) -> Tensor:
 
 
 def checked_target(index: int, target: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-    for key in ("boxes", "labels"):
-        if not isinstance(target, Mapping) or not isinstance(target.get(key), Tensor):
-            raise TypeError(f"targets[{index}] must be a dict with a tensor under {key!r}")
-    boxes, labels = target["boxes"], target["labels"]
+    fields = target if isinstance(target, (dict, Mapping)) else {}  # testing for `Mapping` alone is slow
+    boxes, labels = fields.get("boxes"), fields.get("labels")
+    if not (isinstance(boxes, Tensor) and isinstance(labels, Tensor)):
+        key = "labels" if isinstance(boxes, Tensor) else "boxes"
+        raise TypeError(f"targets[{index}] must be a dict with a tensor under {key!r}")
     if boxes.numel() == 0 and labels.numel() == 0:  # as `torch.tensor([])` makes them: flat and floating
         return boxes.reshape(0, 4), labels.reshape(0).long()
-    if boxes.dim() != 2 or boxes.shape[1] != 4 or labels.shape != boxes.shape[:1]:
+    if labels.dim() != 1 or boxes.shape != (labels.numel(), 4):
         raise ValueError(
             f"targets[{index}] needs boxes [N, 4] and labels [N], got {list(boxes.shape)} and {list(labels.shape)}"
         )

@@ -2,17 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from itertools import zip_longest
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_MOST_REMEMBERED = 256
+
+Result = TypeVar("Result")
 
 
 class ShapeError(ValueError, RuntimeError, AssertionError):
     """Arguments whose shapes do not fit. torchvision raises one of the last two, which its users' code may catch."""
+
+
+def remembered_by_shape(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Cache a function that checks lists of tensors and reads only their shapes, dtypes and devices."""
+    results: dict[Hashable, Result] = {}
+
+    @functools.wraps(function)
+    def remembered(*arguments: Any) -> Result:
+        if torch.compiler.is_compiling():
+            return function(*arguments)
+        try:
+            key = tuple(map(_described, arguments))
+            result = results.get(key)
+        except (AttributeError, TypeError):  # bad input, which `function` names; or an argument without a hash
+            return function(*arguments)
+        if result is None:
+            if len(results) >= _MOST_REMEMBERED:
+                results.clear()
+            result = results[key] = function(*arguments)
+        return result
+
+    return remembered
+
+
+def _described(argument: Any) -> Hashable:
+    if not isinstance(argument, (list, tuple)):
+        return argument
+    if argument and isinstance(argument[0], Tensor):
+        return tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in argument])
+    return tuple(argument)
 
 
 def check_tensor(name: str, value: object, shape: Sequence[int | str], like: Tensor | None = None) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import namedtuple
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from tridet.runtime.torch_internals import in_dispatch_mode, is_exporting, is_tr
 Layout = tuple[Sequence[int], Sequence[int], torch.dtype]
 # For each differentiable input, the layout of its tensor or tensors; None if it needs no gradient.
 GradientLayouts = Sequence[Layout | Sequence[Layout] | None]
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 class Op(BaseOp):
@@ -115,11 +117,35 @@ class Op(BaseOp):
         return out
 
 
+class DenseOp(Op):
+    """An `Op` whose differentiable inputs are dense lists of maps, and are saved first.
+
+    Their gradients are allocated from the saved maps, which for a head's many levels is quicker than noting layouts.
+    """
+
+    def backward_plan(self, inputs: Sequence[Any], results: Results) -> list[Any]:
+        return [any(map(_REQUIRES_GRAD, maps)) for maps in inputs[: self.differentiable_count]]
+
+    def backward(self, plan: Sequence[Any], upstream: Input, saved: Sequence[Any], options: Options) -> Gradients:
+        if in_dispatch_mode():
+            layouts = [list(map(_layout, maps)) if wanted else None for wanted, maps in zip(plan, saved)]
+            return self._traced_backward(layouts, upstream, *saved, **options)
+        gradients = self._gradients._make(
+            [list(map(torch.empty_like, maps)) if wanted else None for wanted, maps in zip(plan, saved)]
+        )
+        self.backward_launcher(gradients, upstream, *saved, **options)
+        return gradients
+
+
+def _layout(tensor: Tensor) -> Layout:
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
 def _gradient_layout(value: Input) -> Layout | list[Layout] | None:
     if isinstance(value, Tensor):
-        return (value.shape, value.stride(), value.dtype) if value.requires_grad else None
-    if value and any(tensor.requires_grad for tensor in value):
-        return [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in value]
+        return _layout(value) if value.requires_grad else None
+    if value and any(map(_REQUIRES_GRAD, value)):
+        return list(map(_layout, value))
     return None
 
 

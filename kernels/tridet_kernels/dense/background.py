@@ -5,8 +5,9 @@ Each level is one flat array, so the layout does not matter and full chunks load
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,8 +15,8 @@ import triton.language as tl
 
 from tridet_kernels.dense.focal_math import ClassLoss, background_focal, focal_arguments
 from tridet_kernels.dense.locations import is_channels_last
-from tridet_kernels.primitives.levels import count_blocks, locate, pick
-from tridet_kernels.runtime.launch import kernel
+from tridet_kernels.primitives.levels import count_blocks, floats, locate, pick
+from tridet_kernels.runtime.launch import Kernel, kernel, kind_of
 
 CHUNK = tl.constexpr(8192)  # logits per program, whatever the config, so that the number of partial sums is known
 TAIL = tl.constexpr(512)  # per step, in a chunk that is cut short or has several weights
@@ -142,33 +143,44 @@ def background_backward_kernel(
     )
 
 
-def _plan(
+class _Grid(NamedTuple):
+    programs: int
+    sizes: tuple[Any, ...]  # the kernels' heights, widths, images and channels
+
+
+@functools.lru_cache(256)
+def _grid_for(*shapes: torch.Size) -> _Grid:
+    """A flat head counts as one row."""
+    images, channels = shapes[0][:2]
+    heights = floats(shape[2] if len(shape) == 4 else 1 for shape in shapes)
+    widths = floats(shape[-1] for shape in shapes)
+    return _Grid(count_blocks(heights, widths, images * channels, CHUNK.value), (heights, widths, images, channels))
+
+
+def _launch(
+    function: Kernel,
+    grid: _Grid,
     logits: Sequence[torch.Tensor],
+    others: tuple[Any, ...],
+    given: Sequence[torch.Tensor],
     loss: ClassLoss,
     image_weights: torch.Tensor | None = None,
     class_weights: torch.Tensor | None = None,
-) -> tuple[int, dict[str, Any]]:
-    """The number of programs, and the arguments that both kernels share. A flat head counts as one row."""
-    images, channels = logits[0].shape[:2]
-    heights = tuple([float(level.shape[2]) if level.dim() == 4 else 1.0 for level in logits])
-    widths = tuple([float(level.shape[-1]) for level in logits])
-    by_class = "last_channel" if is_channels_last(logits) else "channel"
-    return count_blocks(heights, widths, images * channels, CHUNK.value), {
-        "weights": image_weights if class_weights is None else class_weights,
-        "heights": heights,
-        "widths": widths,
-        "images": images,
-        "channels": channels,
-        "WEIGHT_BY": "image" if class_weights is None else by_class,
-        **focal_arguments(loss),
-    }
+) -> None:
+    """`others` are the kernel's arguments from `logits` to `weights`, and `given` those of them that are not new."""
+    weights = image_weights if class_weights is None else class_weights
+    weight_by = "image" if class_weights is None else "last_channel" if is_channels_last(logits) else "channel"
+    focal, gamma = focal_arguments(loss).values()
+    tensors = (*logits, *given) if weights is None else (*logits, *given, weights)
+    kind = logits[0].device, len(logits), kind_of(tensors), gamma, weight_by
+    function.launch_as(kind, grid.programs, tuple(logits), *others, weights, *grid.sizes, focal, gamma, weight_by)
 
 
 def background_sums(logits: Sequence[torch.Tensor], loss: ClassLoss, **weights: torch.Tensor | None) -> torch.Tensor:
     """Partial sums, given a `ClassLoss` and either `image_weights` or `class_weights`, or neither."""
-    programs, arguments = _plan(logits, loss, **weights)
-    sums = logits[0].new_empty(programs, dtype=torch.float32)
-    background_kernel[(programs,)](tuple(logits), sums, **arguments)
+    grid = _grid_for(*[level.shape for level in logits])
+    sums = logits[0].new_empty(grid.programs, dtype=torch.float32)
+    _launch(background_kernel, grid, logits, (sums,), (), loss, **weights)
     return sums
 
 
@@ -182,5 +194,6 @@ def background_gradients(
 ) -> None:
     """Fill `gradients`, if they are wanted. The class loss is the first of `upstream` and of `divisors`."""
     if gradients is not None:
-        programs, arguments = _plan(logits, loss, **weights)
-        background_backward_kernel[(programs,)](tuple(logits), tuple(gradients), upstream[0], divisors, **arguments)
+        scalars = upstream[0], divisors
+        grid = _grid_for(*[level.shape for level in logits])
+        _launch(background_backward_kernel, grid, logits, (tuple(gradients), *scalars), scalars, loss, **weights)

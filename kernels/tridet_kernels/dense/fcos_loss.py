@@ -7,7 +7,6 @@ the box and center-ness losses. Only each location's box index is kept for the b
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
@@ -32,7 +31,7 @@ from tridet_kernels.dense.locations import (
 from tridet_kernels.dense.targets import BACKGROUND, box_count, nan_if_unknown
 from tridet_kernels.primitives.levels import load_four, pick
 from tridet_kernels.primitives.sums import finish_losses, new_partials, store_partials, sum_gradient
-from tridet_kernels.runtime.launch import Gradients, Results, kernel, warps
+from tridet_kernels.runtime.launch import Gradients, Results, kernel, kind_of, warps
 
 
 @triton.jit
@@ -161,39 +160,11 @@ def fcos_loss_backward_kernel(
         )
 
 
-def _plan(
-    logits: Sequence[torch.Tensor],
-    distances: Sequence[torch.Tensor],
-    centerness_logits: Sequence[torch.Tensor],
-    boxes: torch.Tensor,
-    labels: torch.Tensor,
-    *,
-    levels: tuple[Level, ...],
-    class_loss: ClassLoss,
-    box_loss: str,
-    weighted: bool,
-    **_: object,
-) -> tuple[int, dict[str, Any]]:
-    """The number of programs, and the arguments that both kernels share."""
-    pyramid, blocks, length = plan_locations(levels, LOCATIONS.value)
-    images, rows = labels.shape
-    return images * blocks, {
-        "logits": tuple(logits),
-        "distances": tuple(distances),
-        "centerness_logits": as_head(centerness_logits),
-        "boxes": boxes,
-        "labels": labels,
-        "pyramid": pyramid,
-        "rows": rows,
-        "blocks": blocks,
-        "length": length,
-        "classes": logits[0].shape[1],
-        "BOX_LOSS": box_loss,
-        "WEIGHTED": weighted,
-        "LOGITS_LAST": is_channels_last(logits),
-        "DISTANCES_LAST": is_channels_last(distances),
-        **focal_arguments(class_loss),
-    }
+def _constants(
+    logits: Sequence[torch.Tensor], distances: Sequence[torch.Tensor], box_loss: str, weighted: bool
+) -> tuple[str, bool, bool, bool]:
+    """`BOX_LOSS`, `WEIGHTED`, `LOGITS_LAST` and `DISTANCES_LAST`."""
+    return box_loss, weighted, is_channels_last(logits), is_channels_last(distances)
 
 
 def fcos_loss(
@@ -204,18 +175,25 @@ def fcos_loss(
     boxes: torch.Tensor,
     labels: torch.Tensor,
     counts: torch.Tensor,
-    **options: Any,
+    *,
+    levels: tuple[Level, ...],
+    closed: bool,
+    class_loss: ClassLoss,
+    box_loss: str,
+    weighted: bool,
 ) -> None:
-    background = background_sums(logits, options["class_loss"])
-    programs, arguments = _plan(logits, distances, centerness_logits, boxes, labels, **options)
-    partials = new_partials(programs, boxes)
-    fcos_loss_kernel[(programs,)](
-        counts=counts,
-        box_index=out.kept,
-        partials=partials,
-        ranges=ranges_of(options["levels"]),
-        CLOSED=options["closed"],
-        **arguments,
+    background = background_sums(logits, class_loss)
+    pyramid, blocks, length = plan_locations(levels, LOCATIONS.value)
+    images, rows = labels.shape
+    partials = new_partials(images * blocks, boxes)
+    heads = tuple(logits), tuple(distances), as_head(centerness_logits)
+    sizes = pyramid, ranges_of(levels), rows, blocks, length, logits[0].shape[1]
+    focal, gamma = focal_arguments(class_loss).values()
+    constants = gamma, *_constants(logits, distances, box_loss, weighted), closed
+    given = *logits, *distances, *centerness_logits, boxes, labels, counts
+    kind = boxes.device, len(levels), kind_of(given), constants
+    fcos_loss_kernel.launch_as(
+        kind, images * blocks, *heads, boxes, labels, counts, out.kept, partials, *sizes, focal, *constants
     )
     finish_losses(out, partials, background)
 
@@ -231,16 +209,24 @@ def fcos_loss_backward(
     counts: torch.Tensor,
     divisors: torch.Tensor,
     box_index: torch.Tensor,
-    **options: Any,
+    *,
+    levels: tuple[Level, ...],
+    class_loss: ClassLoss,
+    box_loss: str,
+    weighted: bool,
+    **_: object,
 ) -> None:
-    background_gradients(gradients.logits, upstream, divisors, logits, options["class_loss"])
-    programs, arguments = _plan(logits, distances, centerness_logits, boxes, labels, **options)
-    fcos_loss_backward_kernel[(programs,)](
-        box_index=box_index,
-        upstream=tuple(upstream),
-        divisors=divisors,
-        logit_gradients=as_head(gradients.logits),
-        distance_gradients=as_head(gradients.distances),
-        centerness_gradients=as_head(gradients.centerness_logits),
-        **arguments,
+    background_gradients(gradients.logits, upstream, divisors, logits, class_loss)
+    pyramid, blocks, length = plan_locations(levels, LOCATIONS.value)
+    images, rows = labels.shape
+    heads = tuple(logits), tuple(distances), as_head(centerness_logits)
+    saved = boxes, labels, box_index, tuple(upstream), divisors
+    head_gradients = tuple(map(as_head, gradients))
+    sizes = pyramid, rows, blocks, length, logits[0].shape[1]
+    focal, gamma = focal_arguments(class_loss).values()
+    constants = gamma, *_constants(logits, distances, box_loss, weighted)
+    given = *logits, *distances, *centerness_logits, boxes, labels, box_index, *upstream, divisors
+    kind = boxes.device, len(levels), kind_of(given), constants, *map(bool, head_gradients)
+    fcos_loss_backward_kernel.launch_as(
+        kind, images * blocks, *heads, *saved, *head_gradients, *sizes, focal, *constants
     )

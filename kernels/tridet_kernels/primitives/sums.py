@@ -100,7 +100,10 @@ def finish_losses(out: Results, partials: torch.Tensor, extra: torch.Tensor | No
     """Fill a `Losses`."""
     extras = 0 if extra is None else extra.shape[0]
     rows = partials.shape[0]
-    finish_losses_kernel[(1,)](partials, extra, tuple(out.values), out.counts, out.divisors, rows, extras, least)
+    kind = partials.device, extra is None, len(out.values)  # every tensor here is new, and float32
+    finish_losses_kernel.launch_as(
+        kind, 1, partials, extra, tuple(out.values), out.counts, out.divisors, rows, extras, float(least)
+    )
 
 
 @triton.jit

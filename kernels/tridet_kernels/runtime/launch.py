@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +43,7 @@ class Kernel(tuning.Tunable):
         self._blocks: Config = self.configs[0].kwargs
         self._block_values = tuple(self._blocks.values())  # a binary has its own built in, and ignores these
         self._binaries: dict[tuple[Any, ...], Binary] = {}
+        self._caches: dict[Hashable, LaunchCache] = defaultdict(dict)
         self._bind: Callable[..., Any] = self._bind_first
 
     def __getitem__(self, grid: Grid) -> Callable[..., object]:
@@ -91,6 +93,10 @@ class Kernel(tuning.Tunable):
         if binary is not None and binary.fits_any_size:
             cache[key] = binary
 
+    def launch_as(self, kind: Hashable, programs: int, *arguments: Any) -> None:
+        """`launch_at`, with one cache for each `kind`, which must tell apart all that `launch_at` asks to agree."""
+        self.launch_at(self._caches[kind], (programs, 1), *arguments)
+
     def _launch_publicly(self, shape: tuple[int, ...], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         """Through Triton's own launch path, in the default config."""
         first = arguments[0] if arguments else keywords[self.parameters[0]]
@@ -134,6 +140,11 @@ def kernel(*configs: triton.Config, in_place: Sequence[str] = (), exact: bool = 
         return KERNELS[function.__name__]
 
     return declare
+
+
+def kind_of(tensors: Iterable[torch.Tensor]) -> tuple[Hashable, ...]:
+    """For `launch_as`: what Triton compiles anew for, of each tensor. One that was just allocated is always aligned."""
+    return tuple([(tensor.dtype, tensor.data_ptr() % 16) for tensor in tensors])
 
 
 def warps(*counts: int) -> list[triton.Config]:

@@ -15,10 +15,10 @@ from tridet.core.levels import Level, count_locations
 from tridet.core.structures import TargetsLike, as_targets
 from tridet.cpu.dense.class_loss import sum_class_losses
 from tridet.cpu.dense.fcos_assign import choose_boxes
-from tridet.ops.checks import check_levels
+from tridet.ops.checks import check_levels, remembered_by_shape
 from tridet.ops.layout import dense_layout
 from tridet.ops.normalise import across_ranks, new_losses
-from tridet.ops.op import Op
+from tridet.ops.op import DenseOp
 from tridet.reference.dense import fcos_loss as reference
 from tridet.reference.reduction import Losses
 
@@ -37,7 +37,7 @@ def _losses(
     return new_losses(box_index, 3 if centerness_logits else 2, kept=box_index)
 
 
-_fcos_loss = Op(
+_fcos_loss = DenseOp(
     "dense.fcos_loss.fcos_loss",
     reference.fcos_loss,
     _losses,
@@ -56,6 +56,26 @@ def check_fcos_outputs(
     check_levels("distances", distances, 4, class_logits)
     if centerness_logits is not None:
         check_levels("centerness_logits", centerness_logits, 1, class_logits)
+
+
+@remembered_by_shape
+def _checked_options(
+    class_logits: Sequence[Tensor],
+    distances: Sequence[Tensor],
+    centerness_logits: Sequence[Tensor] | None,
+    strides: Sequence[int],
+    config: FCOSConfig,
+    padded_size: Sequence[int] | None,
+    in_strides: bool,
+) -> dict[str, object]:
+    check_fcos_outputs(class_logits, distances, centerness_logits)
+    return {
+        "levels": config.levels([level.shape[2:] for level in class_logits], strides, padded_size, in_strides),
+        "closed": config.closed_ranges,
+        "class_loss": ClassLoss.focal(config.focal_alpha, config.focal_gamma),
+        "box_loss": config.box_loss,
+        "weighted": config.weight_box_loss,
+    }
 
 
 def fcos_loss(
@@ -83,7 +103,7 @@ def fcos_loss(
     Returns:
         `classification`, `bbox_regression` and, given its logits, `bbox_ctrness`.
     """
-    check_fcos_outputs(class_logits, distances, centerness_logits)
+    options = _checked_options(class_logits, distances, centerness_logits, strides, config, padded_size, in_strides)
     first = class_logits[0]
     boxes, labels, counts = as_targets(targets, first.shape[0], first.device)
     losses = _fcos_loss(
@@ -93,10 +113,6 @@ def fcos_loss(
         boxes if first.dtype == torch.float64 else boxes.float(),
         labels,
         counts,
-        levels=config.levels([level.shape[2:] for level in class_logits], strides, padded_size, in_strides),
-        closed=config.closed_ranges,
-        class_loss=ClassLoss.focal(config.focal_alpha, config.focal_gamma),
-        box_loss=config.box_loss,
-        weighted=config.weight_box_loss,
+        **options,
     )
     return dict(zip(NAMES, across_ranks(losses, process_group)))

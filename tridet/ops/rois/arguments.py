@@ -66,9 +66,9 @@ def checked_rois(boxes: Boxes, level: Tensor) -> Tensor:
         has_shape = isinstance(image_boxes, Tensor) and image_boxes.dim() == 2 and image_boxes.shape[1] == 4
         if not (has_shape and image_boxes.device == level.device):
             check_tensor(f"boxes[{image}]", image_boxes, ("N", 4), level)
-    # One launch instead of four. A compiled graph would come to depend on the lengths' being equal.
+    # At most one launch instead of four. A compiled graph would come to depend on the lengths' being equal.
     if not torch.compiler.is_compiling() and len(boxes) == level.shape[0] and len({part.shape for part in boxes}) == 1:
-        return as_coordinates(torch.stack(boxes), level)
+        return as_coordinates(boxes[0][None] if len(boxes) == 1 else torch.stack(boxes), level)
     if len(boxes) <= 1:
         return torch.constant_pad_nd(as_coordinates(boxes[0] if boxes else level.new_empty(0, 4), level), (1, 0))
     joined = as_coordinates(torch.cat(boxes), level)
