@@ -47,7 +47,7 @@ def _within_groups(boxes: Tensor, groups: Tensor | None, threshold: float) -> Te
     return torch.cat(kept).sort().values
 
 
-def _survivors(boxes: Tensor, groups: Tensor | None, threshold: float, limit: int) -> Tensor:
+def survivors(boxes: Tensor, groups: Tensor | None, threshold: float, limit: int) -> Tensor:
     """Later boxes cannot change the first `limit` survivors, so try without them."""
     threshold = torch.tensor(threshold, dtype=boxes.dtype, device="cpu").item()  # torchvision compares in float64
     tried = 3 * limit
@@ -58,5 +58,5 @@ def _survivors(boxes: Tensor, groups: Tensor | None, threshold: float, limit: in
         tried *= max(3, 2 * limit // len(kept))
 
 
-greedy_nms = partial(reference.greedy_nms, survivors=_survivors)
-level_nms = partial(reference.level_nms, survivors=_survivors)
+greedy_nms = partial(reference.greedy_nms, survivors=survivors)
+level_nms = partial(reference.level_nms, survivors=survivors)

@@ -59,14 +59,14 @@ def _checked(
     return _prepared(boxes), _prepared(scores), groups
 
 
-def _as_threshold(iou_threshold: float) -> float:
+def as_threshold(iou_threshold: float) -> float:
     """The threshold, made finite by clamping it to a range that holds every IoU."""
     if not -math.inf <= iou_threshold <= math.inf:
         raise ValueError(f"iou_threshold must be a number, got {iou_threshold}")
     return min(max(float(iou_threshold), -1.0), 2.0)
 
 
-def _as_limit(max_output: int) -> int:
+def as_limit(max_output: int) -> int:
     if isinstance(max_output, float) or max_output < 1:
         raise ValueError(f"max_output must be a whole number from 1 up, got {max_output!r}")
     return max_output
@@ -74,7 +74,7 @@ def _as_limit(max_output: int) -> int:
 
 def _nms(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: float) -> Tensor:
     boxes, scores, groups = _checked(boxes, scores, groups, ("N",))
-    threshold = _as_threshold(iou_threshold)
+    threshold = as_threshold(iou_threshold)
     if boxes.shape[0] == 0:
         return boxes.new_empty(0, dtype=torch.int64)
     kept = _greedy_nms(boxes, scores, groups, None, threshold=threshold, limit=boxes.shape[0], padded=False)
@@ -130,21 +130,21 @@ def padded_nms(
     if counts is not None:
         check_tensor("counts", counts, boxes.shape[:1], boxes)
         counts = counts.long().contiguous()
-    threshold = _as_threshold(iou_threshold)
-    kept = _greedy_nms(boxes, scores, groups, counts, threshold=threshold, limit=_as_limit(max_output), padded=False)
+    threshold = as_threshold(iou_threshold)
+    kept = _greedy_nms(boxes, scores, groups, counts, threshold=threshold, limit=as_limit(max_output), padded=False)
     return kept.indices, kept.counts
 
 
 def keep_detections(candidates: Candidates, iou_threshold: float, max_output: int) -> Detections:
     """NMS within each class, on [B, N] candidates. The survivors are padded to `max_output` or to N."""
     boxes, scores, labels = candidates
-    limit = min(_as_limit(max_output), max(1, scores.shape[1]))
-    kept = _greedy_nms(boxes, scores, labels, None, threshold=_as_threshold(iou_threshold), limit=limit, padded=True)
+    limit = min(as_limit(max_output), max(1, scores.shape[1]))
+    kept = _greedy_nms(boxes, scores, labels, None, threshold=as_threshold(iou_threshold), limit=limit, padded=True)
     return Detections(kept.boxes, kept.scores, kept.groups, kept.counts)
 
 
 def keep_proposals(candidates: Candidates, levels: int, iou_threshold: float, max_output: int) -> Proposals:
     """NMS within each level, on `dense_candidates` whose scores are logits. The proposals get probabilities."""
     boxes, logits, _ = candidates
-    limit = min(_as_limit(max_output), logits.shape[1])
-    return _level_nms(boxes, logits, levels=levels, threshold=_as_threshold(iou_threshold), limit=limit)
+    limit = min(as_limit(max_output), logits.shape[1])
+    return _level_nms(boxes, logits, levels=levels, threshold=as_threshold(iou_threshold), limit=limit)
