@@ -12,9 +12,8 @@ from torchvision.ops import masks_to_boxes
 from torchvision.transforms import v2
 
 from tests.support.datasets import coco_of, write
-from tridet.core.structures import IGNORED
 from tridet.data import DataError, TrainLoader, load_dataset
-from tridet.data.loading.jitter import LEAST_VISIBLE, Jitter, View
+from tridet.data.loading.jitter import Jitter
 
 SIZES = {"batch_size": 2, "min_size": 60, "max_size": 96}
 JITTER = {"scale_jitter": 1.0, "color_jitter": 0.2}
@@ -88,41 +87,22 @@ def test_an_augmented_batch_depends_on_its_number_alone(split, options):
         assert torch.equal(torch.cat([part.targets.boxes for part in parts]), joint.targets.boxes)
 
 
-def test_an_object_that_is_mostly_cut_off_is_ignored():
-    widths = 100 * (LEAST_VISIBLE + np.array([0.01, -0.01]))
-    boxes = np.array([[width - 50, 0, width + 50, 10] for width in widths])
-    moved, labels = View((200, 200), (0, -50), None).moved(boxes, np.array([3, 3]), (100, 100))
-    assert moved[:, 2] == pytest.approx(widths)
-    assert labels.tolist() == [3, IGNORED]
+def recoloured(pixels, brightness, contrast, saturation):
+    """[..., 3] pixels, where a draw of 1 is a factor of 1.25, and one of 0 is a factor of 0.8."""
+    matrix = torch.from_numpy(Jitter(color=0.25).colours(np.array([0, 0, 0, brightness, contrast, saturation])))
+    return pixels.float() @ matrix[:, :3].T + matrix[:, 3]
 
 
 def test_colours_change_as_torchvisions_do():
-    class Fixed:
-        def uniform(self, low, high, size=None):
-            return np.array([1.0, 0.0, -1.0]) if size else 0.0
-
-        def random(self):
-            return 0.5
-
     image = torch.randint(200, (3, 8, 8), dtype=torch.uint8)
-    found = Jitter(color=0.25).draw(Fixed(), (8, 8)).recoloured(v2.functional.to_pil_image(image))
     expected = v2.functional.adjust_brightness(v2.functional.adjust_saturation(image / 255, 0.8), 1.25) * 255
-    torch.testing.assert_close(v2.functional.pil_to_tensor(found).float(), expected, rtol=0, atol=0.6)
+    found = recoloured(image.permute(1, 2, 0), 1, 0.5, 0).permute(2, 0, 1)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0.01)
 
 
 def test_contrast_turns_about_middle_grey():
-    """Grey levels of 108, 128 and 148, at a brightness of 1.25 and a contrast of 0.8."""
-
-    class Drawn:
-        def uniform(self, low, high, size=None):
-            return 0 if size is None else np.array([1, -1, 0])
-
-        def random(self):
-            return 0
-
-    greys = Image.fromarray(np.array([[108, 128, 148]], np.uint8)).convert("RGB")
-    recoloured = Jitter(color=0.25).draw(Drawn(), (1, 3)).recoloured(greys)
-    assert np.array(recoloured)[0].tolist() == [[140] * 3, [160] * 3, [180] * 3]
+    greys = torch.tensor([[108], [128], [148]]).expand(3, 3)
+    assert recoloured(greys, 1, 0, 0.5).round().tolist() == [[140] * 3, [160] * 3, [180] * 3]
 
 
 def test_a_rotation_may_expand_the_image(split):

@@ -8,7 +8,10 @@ from tests.support.datasets import coco_of, write
 from tridet import models
 from tridet.core.structures import Detections
 from tridet.data import DataError, EvalLoader, TrainLoader, image_files, load_dataset, make_shapes
-from tridet.data.loading.sampling import TrainSchedule, few_padded
+from tridet.data.loading.epochs import WholeImages
+from tridet.data.loading.jitter import Jitter
+from tridet.data.loading.sampling import few_padded
+from tridet.data.loading.schedule import TrainSchedule
 from tridet.evaluation import Results
 
 SIZES = {"min_size": 48, "max_size": 64}
@@ -47,10 +50,10 @@ def test_evaluation_counts_each_image_once(dataset):
 def test_batches_fall_into_a_few_shapes(tmp_path):
     sizes = [tuple(size) for size in torch.randint(200, 700, (400, 2)).tolist()]
     split = load_dataset(write(tmp_path, {"labels.json": coco_of([[[1, 1, 9, 9]]] * 400, sizes)})).split()
-    schedule = TrainSchedule(split.sizes, split.object_counts(), 4, [640, 720, 800], 1333, True, 0)
+    schedule = TrainSchedule(split, WholeImages(split.sizes, 4, [640, 720, 800], 1333), 0, True, Jitter(), mosaic=0.5)
     plans = list(schedule.plans(0, 200, slice(None)))
-    assert len({(plan.shape, plan.box_rows) for plan in plans}) <= 8
-    assert all(height <= plan.shape[0] and width <= plan.shape[1] for plan in plans for height, width in plan.sizes)
+    assert len({(plan.shape, plan.targets[0].shape) for plan in plans}) <= 8
+    assert all((plan.frames <= plan.shape).all() for plan in plans)
 
 
 def test_held_out_images_follow_the_seed(dataset):

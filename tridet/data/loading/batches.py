@@ -1,25 +1,29 @@
-"""A `BatchPlan` to tensors: decode, resize and augment each image straight into its place in the padded batch."""
+"""Padded batches, the threads that fill them, and the batches of images that are only resized."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from tridet.core.structures import IGNORED, Batch, Detections, Targets
+from tridet.core.structures import IGNORED, Batch, Detections
 from tridet.data.images import decode
 from tridet.data.loading.sampling import BatchPlan
 from tridet.data.pixels import PixelRange
 from tridet.data.split import Split
+from tridet.ops.augment.augment_images import resize_pixels
 
 GroundTruth = tuple[NDArray[np.float64], NDArray[np.int64]]  # an image's boxes [N, 4] and labels [N]
 PaddedRows = tuple[NDArray[np.float32], NDArray[np.int64], NDArray[np.int64]]  # the fields of `Targets`
+_PREFETCH = 2  # batches, or images per thread if that is more
 
 
 class LoadedBatch(NamedTuple):
@@ -42,68 +46,73 @@ class LoadedBatch(NamedTuple):
         return detections._replace(boxes=boxes.clamp(min=0).minimum(original))
 
 
-def fill_slot(split: Split, plan: BatchPlan, slot: int, pixels: Tensor, pixel_range: PixelRange) -> None:
-    """Overwrite one image of `pixels`, which is uint8 and of the plan's `pixel_shape`."""
-    target = pixels.numpy()[slot]
-    if slot >= len(plan.indices):
-        target[:] = 0
+class Work(NamedTuple):
+    """One batch. Its pinned memory is allocated on the caller's thread, where that disturbs no CUDA graph's capture."""
+
+    jobs: Sequence[Callable[[], object]]  # which any thread may run
+    finish: Callable[[], LoadedBatch]  # which the caller's thread runs after them
+
+
+def loaded_ahead(batches: Iterable[Work], batch_size: int, workers: int) -> Iterator[LoadedBatch]:
+    """The finished batches, in order. Threads suffice, since Pillow, NumPy and PyTorch release the GIL."""
+    if workers == 0:
+        for work in batches:
+            for job in work.jobs:
+                job()
+            yield work.finish()
         return
-    index = plan.indices[slot]
-    size = plan.sizes[slot]
-    view = plan.views and plan.views[slot]
-    image = decode(split.files[index], tuple(split.sizes[index].tolist()), view.zoomed if view else size, pixel_range)
-    if plan.flips[slot]:
-        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    if view:
-        view.draw_into(_resized(view.recoloured(image), view.zoomed), _frame(target, size))
-    else:
-        resize_into(target, image, size)
+
+    pool = ThreadPoolExecutor(workers, "tridet-decode")
+    under_way: deque[tuple[Work, list[Future[object]]]] = deque()
+
+    def oldest() -> LoadedBatch:
+        work, jobs = under_way.popleft()
+        for job in jobs:
+            job.result()
+        return work.finish()
+
+    try:
+        for work in batches:
+            under_way.append((work, [pool.submit(job) for job in work.jobs]))
+            if len(under_way) > _PREFETCH * max(1, workers // batch_size):
+                yield oldest()
+        while under_way:
+            yield oldest()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def resizing_work(split: Split, plan: BatchPlan, pin_memory: bool, pixel_range: PixelRange) -> Work:
+    """Each job decodes and resizes one image straight into its place in the batch, which has no targets."""
+    pixels = torch.empty(plan.pixel_shape, dtype=torch.uint8, device="cpu", pin_memory=pin_memory)
+    targets = pixels.numpy()
+    targets[len(plan.indices) :] = 0
+
+    def fill(target: NDArray[np.uint8], index: int, size: tuple[int, int]) -> None:
+        resize_into(target, decode(split.files[index], tuple(split.sizes[index].tolist()), size, pixel_range), size)
+
+    tensor = partial(host_tensor, pin_memory=pin_memory)
+    batch = Batch(pixels.permute(0, 3, 1, 2), tensor(plan.sizes + [plan.shape] * plan.blanks))
+    loaded = LoadedBatch(batch, tensor(plan.indices), tensor(split.sizes[plan.indices]))
+    return Work([partial(fill, *image) for image in zip(targets, plan.indices, plan.sizes)], lambda: loaded)
 
 
 def resize_into(target: NDArray[np.uint8], image: Image.Image, size: tuple[int, int]) -> None:
     """Overwrite the [H, W, 3] `target` with the RGB image at `size`, and with zeros to its right and below."""
-    _frame(target, size)[:] = _resized(image, size)
-
-
-def _frame(target: NDArray[np.uint8], size: tuple[int, int]) -> NDArray[np.uint8]:
-    """The part of `target` that an image of this size takes. The rest is zeroed."""
     height, width = size
+    target[:height, :width] = resize_pixels(np.array(image), size)
     target[:height, width:] = 0
     target[height:] = 0
-    return target[:height, :width]
 
 
-def _resized(image: Image.Image, size: tuple[int, int]) -> NDArray[np.uint8]:
-    # With the batch dimension added first the strides say channels-last, which PyTorch resizes three times as fast.
-    source = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
-    if source.shape[2:] != size:
-        source = F.interpolate(source, size, mode="bilinear", antialias=True)
-    return source[0].permute(1, 2, 0).numpy()
-
-
-def assemble(split: Split, plan: BatchPlan, pixels: Tensor, rows: PaddedRows | None, pin_memory: bool) -> LoadedBatch:
-    """Join the pixels, which may not be decoded yet, with their sizes and targets."""
-
-    def tensor(values: object) -> Tensor:
-        plain = torch.from_numpy(np.asarray(values))
-        return plain.pin_memory() if pin_memory else plain
-
-    targets = None if rows is None else Targets(*map(tensor, rows))
-    batch = Batch(pixels.permute(0, 3, 1, 2), tensor(plan.sizes + [plan.shape] * plan.blanks), targets)
-    return LoadedBatch(batch, tensor(plan.indices), tensor(split.sizes[plan.indices]))
+def host_tensor(values: object, pin_memory: bool) -> Tensor:
+    plain = torch.from_numpy(np.asarray(values))
+    return plain.pin_memory() if pin_memory else plain
 
 
 def padded_targets(split: Split, plan: BatchPlan, rows: int) -> PaddedRows:
-    """Boxes, labels and counts, resized and augmented as planned."""
-    images = []
-    for slot, (index, size, flip) in enumerate(zip(plan.indices, plan.sizes, plan.flips)):
-        view = plan.views and plan.views[slot]
-        height, width = view.zoomed if view else size
-        boxes, labels = targets_of_image(split, index, (height, width))
-        if flip:
-            boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
-        images.append(view.moved(boxes, labels, size) if view else (boxes, labels))
-    return pad_rows(images, rows)
+    """Boxes, labels and counts of the resized images."""
+    return pad_rows([targets_of_image(split, index, size) for index, size in zip(plan.indices, plan.sizes)], rows)
 
 
 def targets_of_image(split: Split, index: int, size: tuple[int, int]) -> GroundTruth:

@@ -26,30 +26,36 @@ from torchvision.ops import box_convert
 from tridet.core.structures import IGNORED
 from tridet.data.errors import DataError
 from tridet.data.images import decode
-from tridet.data.loading.batches import GroundTruth, LoadedBatch, assemble, pad_rows, resize_into, targets_of_image
+from tridet.data.loading.batches import GroundTruth, LoadedBatch, loaded_ahead, pad_rows, resize_into, targets_of_image
 from tridet.data.loading.frames import as_pil
-from tridet.data.loading.sampling import BatchPlan
+from tridet.data.loading.painters import HostPainter, host_batch
+from tridet.data.loading.schedule import TrainPlan
 from tridet.data.pixels import FULL_RANGE, PixelRange
 from tridet.data.records import ROUNDING
 from tridet.data.split import Split
 from tridet.runtime.nested import map_tensors
 
 Transforms = Callable[[Any, dict[str, Any]], tuple[Any, Mapping[str, Any]]]
+_Sample = tuple[Tensor, Tensor, Tensor]  # an image [3, H, W], its boxes and their labels
 _OVERSHOOT = 0.5  # interpolation takes floats a little beyond 0 and 1, and a bicubic one by up to 0.45
 _CANVAS_ROUNDING = 2  # pixels: `rotate(expand=True)` rounds each edge one way for the image, another for the boxes
 
 
 def load_transformed(
     split: Split,
-    plans: Iterable[BatchPlan],
+    plans: Iterable[TrainPlan],
     transforms: Transforms,
     workers: int,
     pin_memory: bool,
     pixel_range: PixelRange,
+    cropper: HostPainter | None,
 ) -> Iterator[LoadedBatch]:
-    """The planned batches, each in its planned shape. Memory is pinned on the caller's thread."""
+    """The planned batches, each in its planned shape. Memory is pinned on the caller's thread.
+
+    The pipeline gets each whole image at its own size, or with a `cropper` the planned crop of it.
+    """
     loader: DataLoader[LoadedBatch] = DataLoader(
-        _Batches(split, transforms, pixel_range),
+        _Batches(split, transforms, pixel_range, cropper),
         batch_size=None,
         sampler=plans,
         num_workers=workers,
@@ -80,32 +86,42 @@ class _Batches(Dataset[LoadedBatch]):
     split: Split
     transforms: Transforms
     pixel_range: PixelRange
+    cropper: HostPainter | None
 
-    def __getitem__(self, plan: BatchPlan) -> LoadedBatch:
-        assert plan.box_rows is not None
-        pixels = torch.empty(plan.pixel_shape, dtype=torch.uint8, device="cpu")
+    def __getitem__(self, plan: TrainPlan) -> LoadedBatch:
+        pixels = torch.empty((len(plan.frames), *plan.shape, 3), dtype=torch.uint8, device="cpu")
+        samples = map(self._whole, plan.indices.tolist()) if self.cropper is None else _crops(self.cropper, plan)
         sizes = []
         targets = []
-        for slot, (index, planned, seed) in enumerate(zip(plan.indices, plan.sizes, plan.seeds)):
-            image, (boxes, labels) = self._transformed(index, seed)
+        for slot, (sample, frame, seed) in enumerate(zip(samples, plan.frames, plan.seeds)):
+            image, (boxes, labels) = self._transformed(*sample, seed)
             size = np.array([image.height, image.width])
-            scale = min(min(planned) / size.min(), *(plan.shape / size))
+            scale = min(min(frame) / size.min(), *(plan.shape / size))
             height, width = np.round(size * scale).clip(1).astype(int)
             resize_into(pixels.numpy()[slot], image, (height, width))
             sizes.append((height, width))
             limits = np.tile([width, height], 2)
             targets.append(((boxes * limits / np.tile(size[::-1], 2)).clip(max=limits), labels))
-        rows = max(plan.box_rows, *(len(labels) for _, labels in targets))
-        return assemble(self.split, plan._replace(sizes=sizes), pixels, pad_rows(targets, rows), pin_memory=False)
+        rows = max(plan.targets[1].shape[1], *(len(labels) for _, labels in targets))
+        return host_batch(self.split, plan.indices, pixels, np.array(sizes), pad_rows(targets, rows), pin_memory=False)
 
-    def _transformed(self, index: int, seed: int) -> tuple[Image.Image, GroundTruth]:
+    def _whole(self, index: int) -> _Sample:
         size = tuple(self.split.sizes[index].tolist())
         image = tv_tensors.Image(decode(self.split.files[index], size, pixel_range=self.pixel_range))
         boxes, labels = map(torch.from_numpy, targets_of_image(self.split, index, size))
-        target = {"boxes": tv_tensors.BoundingBoxes(boxes.float(), format="XYXY", canvas_size=size), "labels": labels}
+        return image, boxes.float(), labels
+
+    def _transformed(self, image: Tensor, boxes: Tensor, labels: Tensor, seed: int) -> tuple[Image.Image, GroundTruth]:
+        boxes = tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=tuple(image.shape[1:]))
         with _seeded(seed):
-            result = self.transforms(image, target)
+            result = self.transforms(tv_tensors.Image(image), {"boxes": boxes, "labels": labels})
         return _checked(result, len(self.split.classes))
+
+
+def _crops(cropper: HostPainter, plan: TrainPlan) -> Iterator[_Sample]:
+    [loaded] = loaded_ahead([cropper.start(plan)], len(plan.frames), workers=0)
+    for image, (height, width), boxes, labels, count in zip(loaded.batch.images, plan.frames, *plan.targets):
+        yield image[:, :height, :width], torch.from_numpy(boxes[:count]), torch.from_numpy(labels[:count])
 
 
 def _checked(result: object, classes: int) -> tuple[Image.Image, GroundTruth]:

@@ -1,0 +1,1 @@
+"""Drawing a training batch from decoded images."""
