@@ -95,12 +95,13 @@ class Recorder(TorchDispatchMode):
 # A network is no op of PyTorch's: tracers see its reference.
 NETWORKS = ("residual_block", "top_down_path", "relu_tower", "group_norm_tower", "folded_weights")
 NETWORKS += ("bottleneck_block", "frozen_stem")
+UPDATES_BUFFERS = ("live_batch_norm",)  # only in eager mode: tracers see the updates as PyTorch's own ops
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "workload",
-    [workload for workload in all_workloads() if workload.name not in NETWORKS],
+    [workload for workload in all_workloads() if workload.name not in NETWORKS + UPDATES_BUFFERS],
     ids=lambda workload: workload.name,
 )
 def test_fakes_and_schemas(workload, kernels, device):

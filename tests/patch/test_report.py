@@ -11,7 +11,9 @@ from torchvision.ops import FrozenBatchNorm2d, SqueezeExcitation
 
 import tridet
 from tests.support import stock
+from tridet.ops.layers.batch_norm import batch_norm_act
 from tridet.patch import report
+from tridet.runtime.replay import replayed
 
 pytestmark = pytest.mark.filterwarnings("ignore:tridet")
 
@@ -21,12 +23,17 @@ class Custom(nn.Sequential):
 
 
 def called_convolutions(model):
-    """Those whose own `forward` runs. A profiler sees them, where a hook would itself keep them from being fused."""
-    called = set()
+    """Those whose own `forward` runs, with no `batch_norm_act` after it.
+
+    A profiler sees them, where a hook would itself keep them from being fused.
+    """
+    called = []
 
     def note(frame, event, _):
         if event == "call" and frame.f_code in (nn.Conv2d.forward.__code__, nn.ConvTranspose2d.forward.__code__):
-            called.add(frame.f_locals["self"])
+            called.append(frame.f_locals["self"])
+        elif event == "call" and frame.f_code is batch_norm_act.__code__:
+            called.pop()
 
     inputs = stock.batch("cpu")
     sys.setprofile(note)
@@ -35,7 +42,7 @@ def called_convolutions(model):
             model(*inputs)
     finally:
         sys.setprofile(None)
-    return called
+    return set(called)
 
 
 def assert_report_is_true(model):
@@ -57,6 +64,14 @@ def test_a_standard_model_is_counted_truly_and_gets_no_warning(family):
     with warnings.catch_warnings(action="error"):
         tridet.accelerate(model)
     assert_report_is_true(model)
+
+
+@pytest.mark.parametrize("family", [family for family in stock.FAMILIES if family.endswith("v2")])
+def test_live_norms_are_counted_truly_under_graphs_and_in_evaluation(family):
+    model = tridet.accelerate(stock.FAMILIES[family]())
+    with tridet.backend("reference"), replayed():
+        assert not assert_report_is_true(model).convolutions["model.backbone"].reasons
+    assert not assert_report_is_true(model.eval()).convolutions["model.backbone"].reasons
 
 
 def hook(path):
@@ -91,7 +106,7 @@ def test_a_change_is_counted_and_explained(family, change, part, reasons):
     assert assert_report_is_true(model).convolutions[f"model.{part}"].reasons == reasons
 
 
-def test_resnet_50_is_fused_only_with_frozen_norms():
+def test_resnet_50_with_live_norms_is_fused_under_graphs_and_in_evaluation():
     with torch.device("meta"):
         live = detection.backbone_utils.resnet_fpn_backbone(
             backbone_name="resnet50", weights=None, norm_layer=nn.BatchNorm2d
@@ -102,8 +117,12 @@ def test_resnet_50_is_fused_only_with_frozen_norms():
     model = stock.rcnn()
     model.backbone = live
     outcome = report(tridet.accelerate(model))
-    assert outcome.convolutions["model.backbone"] == (1 + 8, 53 + 8, {"batch norm that is not frozen": 52})
-    assert "model.backbone: 9 of 61 convolutions are fused" in str(outcome)
+    reason = "live batch norm, which is fused only under CUDA graphs and on large maps"
+    assert outcome.convolutions["model.backbone"] == (8, 53 + 8, {reason: 53})
+    assert "model.backbone: 8 of 61 convolutions are fused" in str(outcome)
+    with replayed():
+        assert report(model).convolutions["model.backbone"] == (61, 61, {})
+    assert report(model.eval()).convolutions["model.backbone"] == (61, 61, {})
     model.backbone = frozen
     assert "model.backbone (all 61 convolutions)" in str(report(tridet.accelerate(model)))
 

@@ -2,6 +2,6 @@
 
 from tridet.fusion.backbone import fuse
 from tridet.fusion.executor.network import compute_dtype
-from tridet.fusion.normed import conv_norm_act
+from tridet.fusion.normed import conv_norm_act, fuse_norms
 
-__all__ = ["compute_dtype", "conv_norm_act", "fuse"]
+__all__ = ["compute_dtype", "conv_norm_act", "fuse", "fuse_norms"]

@@ -29,7 +29,7 @@ def read_cached(root: nn.Module, read: Callable[..., Reading], *options: Hashabl
     cache = vars(root).get(CACHE)
     if cache is None or not cache.is_current(root):
         cache = vars(root)[CACHE] = _Cache(root)
-    key = (read, *options)
+    key = (read, torch.is_grad_enabled(), *options)  # without gradients, a norm in evaluation mode counts as frozen
     if key not in cache.readings:
         cache.readings[key] = read(root, *options)
     return cache.readings[key]

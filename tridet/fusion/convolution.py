@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d
 
@@ -18,7 +19,7 @@ class Convolution(NamedTuple):
 
     conv: nn.Conv2d
     length: int = 1  # the number of modules that it stands for
-    frozen_norm: FrozenBatchNorm2d | None = None
+    frozen_norm: Any = None  # a module of which `is_frozen` holds
     group_norm: nn.GroupNorm | None = None
     relu: bool = False
     max_pool: nn.MaxPool2d | None = None
@@ -35,6 +36,16 @@ def flatten(modules: Iterable[nn.Module]) -> list[nn.Module]:
     return flat
 
 
+def is_frozen(norm: nn.Module) -> bool:
+    """Whether it is a batch norm that can be folded into a convolution: frozen, or for now as good as frozen."""
+    if not isinstance(norm, nn.BatchNorm2d):
+        return can_bypass(norm, FrozenBatchNorm2d)
+    if norm.training or torch.compiler.is_compiling() or not can_bypass(norm, nn.BatchNorm2d):
+        return False
+    tensors = norm.weight, norm.bias, norm.running_mean, norm.running_var
+    return all(tensor is not None and not (tensor.requires_grad and torch.is_grad_enabled()) for tensor in tensors)
+
+
 def read_convolution(modules: Sequence[Any]) -> Convolution | None:
     """What stands for as many of the first `modules` as possible; None if the first must be called."""
 
@@ -48,7 +59,7 @@ def read_convolution(modules: Sequence[Any]) -> Convolution | None:
         return None
     if is_at(1, nn.GroupNorm) and is_at(2, nn.ReLU) and modules[1].bias is not None:
         return Convolution(conv, 3, group_norm=modules[1], relu=True)
-    frozen = is_at(1, FrozenBatchNorm2d) and conv.bias is None
+    frozen = len(modules) > 1 and is_frozen(modules[1]) and conv.bias is None
     length = 2 if frozen else 1
     relu = is_at(length, nn.ReLU)
     pooled = relu and is_at(length + 1, nn.MaxPool2d) and not modules[length + 1].return_indices

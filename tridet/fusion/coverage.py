@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
+import torch
 from torch import nn
 from torchvision.models.detection.rpn import RPNHead
 from torchvision.models.resnet import BasicBlock, Bottleneck
 from torchvision.ops import FeaturePyramidNetwork
 
 from tridet.fusion.swap import Swapped, can_bypass, is_custom, stock_class
+from tridet.runtime.replay import is_replayed
 
 _FUSED_WHOLE = (BasicBlock, Bottleneck, FeaturePyramidNetwork, RPNHead)  # one obstacle stops all their convolutions
 
@@ -24,10 +26,15 @@ class Coverage(NamedTuple):
 
 
 def fused_weights(model: nn.Module) -> set[int]:
-    """The ids of the weights in the very networks that the model's modules would run now."""
+    """The ids of the weights in the very code that the model's modules would run now.
+
+    A model in evaluation mode is taken to run without gradients. Live norms count only inside `replayed()`.
+    """
     swapped = [module for module in model.modules() if isinstance(module, Swapped)]
-    networks = [network for module in swapped for network in module.networks()]
-    return {id(weight) for network in networks for weight in network.weights}
+    with torch.set_grad_enabled(model.training):
+        weights = [weight for module in swapped for network in module.networks() for weight in network.weights]
+        weights += [weight for module in swapped for weight in module.normed_weights()]
+    return set(map(id, weights))
 
 
 def coverage(part: nn.Module, fused: set[int], reason: str | None = None) -> Coverage:
@@ -48,8 +55,10 @@ def _why_not_fused(part: nn.Module, path: str) -> str:
     block = next((holder for holder in holders if isinstance(holder, _FUSED_WHOLE)), holders[-1])
     if any(map(is_custom, [*holders, *block.modules()])):
         return "a custom module"
-    if any(isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm) for module in block.modules()):
-        return "batch norm that is not frozen"
+    if any(isinstance(module, nn.SyncBatchNorm) for module in block.modules()):
+        return "SyncBatchNorm"
     if not all(can_bypass(module, stock_class(module)) for module in block.modules()):
         return "a hook or a replaced method"
+    if not is_replayed() and any(isinstance(module, nn.BatchNorm2d) for module in block.modules()):
+        return "live batch norm, which is fused only under CUDA graphs and on large maps"
     return f"a {stock_class(block).__name__} that has no fused form"

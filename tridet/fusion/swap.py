@@ -6,7 +6,7 @@ Module-level subclasses survive pickling, copying, hooks and DistributedDataPara
 from __future__ import annotations
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tridet.fusion.executor.network import Network
 from tridet.fusion.replaced import replaced_function
@@ -20,6 +20,10 @@ class Swapped:
 
     def networks(self) -> list[Network]:
         """The networks of fused convolutions that its `forward` would run now."""
+        return []
+
+    def normed_weights(self) -> list[Tensor]:
+        """The weights of the other convolutions that it would fuse now, with `batch_norm_act`, at any size."""
         return []
 
 

@@ -121,7 +121,9 @@ def tile_offsets(
         beyond = row // width * width - (plane - place)
         reciprocal = tl.full((), 0xFFFFFFFF, tl.uint32) // plane.to(tl.uint32) + 1
         later = tl.where(beyond < 0, 0, 1 + tl.umulhi(beyond.to(tl.uint32), reciprocal).to(tl.int32))
-        offset = image * pitch + channel.to(tl.int64) * plane + later * (pitch - plane) + (place + row)
+        later = tl.max_constancy(later, (width, 1)).to(tl.uint32)
+        start = image * pitch + tl.program_id(0).to(tl.int64) * plane + place
+        offset = start + later.to(tl.int64) * (pitch - plane) + row
     return offset
 
 
