@@ -8,6 +8,7 @@ from torchvision.ops import *  # noqa: F403
 
 from tridet.core.dense_config import ATSS, DenseConfig, DynamicK, TaskAligned
 from tridet.core.fcos_config import FCOSConfig
+from tridet.core.set_config import SetBins, SetClassLoss, SetConfig
 from tridet.ops.anchors.anchor_grid import anchor_grid, cell_anchors
 from tridet.ops.anchors.match_boxes import match_boxes
 from tridet.ops.anchors.sample_boxes import Samples, sample_boxes
@@ -23,11 +24,16 @@ from tridet.ops.dense.focal_loss import sigmoid_focal_loss
 from tridet.ops.dense.retinanet_loss import retinanet_loss
 from tridet.ops.detections.nms import batched_nms, nms, padded_nms
 from tridet.ops.drop_in import mirror_submodules
+from tridet.ops.instances.keypoints import heatmaps_to_keypoints
+from tridet.ops.instances.paste_masks import paste_masks
 from tridet.ops.layers.gather_patches import gather_patches
 from tridet.ops.layers.normalize_images import normalize_images
 from tridet.ops.rois.multiscale_roi_module import MultiScaleRoIAlign
 from tridet.ops.rois.roi_align import RoIAlign, infer_strides, multiscale_roi_align, roi_align
 from tridet.ops.rois.roi_pool import RoIPool, padded_roi_pool, roi_pool
+from tridet.ops.sets.linear_assignment import linear_assignment
+from tridet.ops.sets.set_assign import set_assign
+from tridet.ops.sets.set_loss import set_loss
 
 __all__ = [
     "ATSS",
@@ -39,6 +45,9 @@ __all__ = [
     "RoIAlign",
     "RoIPool",
     "Samples",
+    "SetBins",
+    "SetClassLoss",
+    "SetConfig",
     "TaskAligned",
     "anchor_grid",
     "batched_nms",
@@ -54,19 +63,24 @@ __all__ = [
     "gather_patches",
     "generalized_box_iou",
     "generalized_box_iou_loss",
+    "heatmaps_to_keypoints",
     "infer_strides",
+    "linear_assignment",
     "match_boxes",
     "multiscale_roi_align",
     "nms",
     "normalize_images",
     "padded_nms",
     "padded_roi_pool",
+    "paste_masks",
     "retinanet_loss",
     "roi_align",
     "roi_loss",
     "roi_pool",
     "rpn_loss",
     "sample_boxes",
+    "set_assign",
+    "set_loss",
     "sigmoid_focal_loss",
 ]
 __all__ += [name for name in torchvision.ops.__all__ if name not in __all__]

@@ -1,0 +1,1 @@
+"""Set prediction: Hungarian matching, and the losses of DETR and its descendants."""
