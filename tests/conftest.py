@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import tridet
+from tests.support.cuda_graphs import cuda_graphs  # noqa: F401
 from tridet.runtime.backend import HAS_TRITON
 
 

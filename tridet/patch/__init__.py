@@ -12,9 +12,9 @@ from torch import nn
 
 from tridet.fusion.coverage import Coverage
 from tridet.patch import torchvision, ultralytics
-from tridet.patch.reporting import Report, announce
+from tridet.patch.reporting import Replays, Report, announce
 
-__all__ = ["Coverage", "Report", "accelerate", "report", "restore"]
+__all__ = ["Coverage", "Replays", "Report", "accelerate", "report", "restore"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,13 +25,17 @@ def _library_of(model: nn.Module) -> ModuleType | None:
     return next((library for library in (torchvision, ultralytics) if library.recognises(model)), None)
 
 
-def accelerate(model: Model) -> Model:
+def accelerate(model: Model, capture: bool = False) -> Model:
     """Move a torchvision FCOS, RetinaNet, Faster, Mask or Keypoint R-CNN onto tridet's kernels, in place.
 
     Parameters, state-dict keys, losses and outputs stay as they are. A part that was subclassed or replaced is left
     alone, with a warning that lists what was and was not accelerated. `model` may be a wrapper, such as DDP.
 
     Of an Ultralytics `YOLO`, the detection loss is moved, unless it differs from tridet's: see docs/ultralytics.md.
+
+    Args:
+        capture: Replay the forward and backward passes as CUDA graphs, once a padded shape recurs. A call that a graph
+            cannot serve runs eagerly, and `report` says why. This has not yet run on a GPU.
     """
     library = _library_of(model)
     if library is None:
@@ -39,7 +43,7 @@ def accelerate(model: Model) -> Model:
             f"{type(model).__name__} has nothing to accelerate: it neither is nor holds one of torchvision's FCOS, "
             "RetinaNet, Faster R-CNN, Mask R-CNN or Keypoint R-CNN, or an Ultralytics YOLO"
         )
-    announce(library.accelerate(model))
+    announce(library.accelerate(model, capture=True) if capture else library.accelerate(model))
     return model
 
 

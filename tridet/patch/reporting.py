@@ -4,11 +4,24 @@ from __future__ import annotations
 
 import logging
 import warnings
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tridet.fusion.coverage import Coverage
 
 NOT_ACCELERATED = "it has not been accelerated"
+
+
+class Replays(NamedTuple):
+    """How the calls of one part have run since `accelerate(model, capture=True)`."""
+
+    graphs: int  # the kinds of call that are captured now
+    replayed: int
+    eager: dict[str, int]  # why the other calls ran eagerly, and to how many each reason applies
+
+    def __str__(self) -> str:
+        causes = "".join(f"; {count} ran eagerly, because {cause}" for cause, count in self.eager.items())
+        return f"{self.replayed} calls were replayed, and {self.graphs} graphs are held{causes}"
 
 
 class Report(NamedTuple):
@@ -17,6 +30,7 @@ class Report(NamedTuple):
     accelerated: list[str]
     left_alone: dict[str, str]  # with the reason
     convolutions: dict[str, Coverage]  # for backbones and heads: `fused` of `total`, and the `reasons` for the rest
+    replays: Mapping[str, Replays] = {}  # with `capture=True`
 
     def add(self, path: str, reason: str | None) -> None:
         if reason is None:
@@ -33,7 +47,8 @@ class Report(NamedTuple):
         totals = {path: f" (all {counts.total} convolutions)" for path, counts in self.convolutions.items()}
         accelerated = ", ".join(path + totals.get(path, "") for path in self.accelerated)
         reasons = ". ".join(f"{path}: {reason}" for path, reason in self.left_alone.items())
-        return f"Accelerated: {accelerated or 'nothing'}." + (reasons and f" Left alone: {reasons}.")
+        graphs = "".join(f" CUDA graphs of {path}: {replays}." for path, replays in self.replays.items())
+        return f"Accelerated: {accelerated or 'nothing'}." + (reasons and f" Left alone: {reasons}.") + graphs
 
 
 def announce(outcome: Report) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -12,13 +13,70 @@ import torch
 from torch import Tensor, nn
 
 from tridet.runtime.nested import map_tensors, tensors_in
-from tridet.runtime.torch_internals import recompile_limit
+from tridet.runtime.replay import replayed
+from tridet.runtime.torch_internals import abandon_capture, recompile_limit
 
 Inputs = TypeVar("Inputs")  # tensors, in any nesting of tuples, lists and dicts
 Result = TypeVar("Result")
 Shape = tuple[tuple[torch.Size, torch.dtype], ...]  # of each tensor of a batch
 EAGER_CALLS = 2  # per shape: kernels compile and tune, and caches fill, none of which a graph can record
 _COMPILED_SHAPES = 256  # PyTorch gives up after 8, and a loader's batches can have more shapes than that
+DEVICE_TYPES = ["cuda"]  # those that have graphs
+_capture_lock = threading.RLock()  # PyTorch allows one capture at a time in a process
+_invalid_graphs: list[torch.cuda.CUDAGraph] = []  # PyTorch's allocators may still point at these, so they are kept
+
+
+def why_no_graphs(device: torch.device) -> str | None:
+    """What keeps tridet from choosing to capture its work on `device`, if anything does."""
+    if device.type not in DEVICE_TYPES:
+        return f"the model is on {device}, not on a CUDA GPU"
+    if torch.version.hip:
+        return "graphs are not used on ROCm"
+    return "anomaly detection is on" if torch.is_anomaly_enabled() else None
+
+
+class GraphPool:
+    """The memory that some graphs share, and the stream on which they are captured.
+
+    A replay may overwrite whatever the pool's other graphs have computed. The pool ends with its last graph.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.stream = torch.cuda.Stream(device)
+        self._handle = torch.cuda.graph_pool_handle()
+
+    def capture(self, work: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
+        """Record `work` without running it. Its result gets its values from each replay."""
+        graph = torch.cuda.CUDAGraph()
+        # A loader's thread may pin memory meanwhile, which the default mode takes for an error.
+        capture = torch.cuda.graph(graph, pool=self._handle, stream=self.stream, capture_error_mode="thread_local")
+        with _capture_lock, collector_paused(), replayed(), self.on_stream(), contextlib.ExitStack() as ending:
+            ending.enter_context(capture)
+            try:
+                result = work()
+            finally:
+                self._end(ending, graph)
+        return graph, result
+
+    @contextlib.contextmanager
+    def on_stream(self) -> Iterator[None]:
+        """Work on the pool's stream, in order with the current one."""
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            yield
+        torch.cuda.current_stream().wait_stream(self.stream)
+
+    def _end(self, ending: contextlib.ExitStack, graph: torch.cuda.CUDAGraph) -> None:
+        """Of an invalid capture, PyTorch raises before it has told its allocator and its generator of the end."""
+        try:
+            ending.close()
+        except RuntimeError:
+            _invalid_graphs.append(graph)
+            abandon_capture(self.device, self._handle)
+            with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=self.stream, capture_error_mode="thread_local"):
+                torch.zeros(1, device=self.device)  # only a capture that ends well frees the generator again
+            raise
 
 
 class Compiled(nn.Module):
@@ -48,15 +106,14 @@ class CudaGraphs(Generic[Inputs, Result]):
     """
 
     def __init__(self, device: torch.device, report: Callable[[str], object] | None = None) -> None:
-        if device.type != "cuda":
+        if device.type not in DEVICE_TYPES:
             raise ValueError(f"capture needs a CUDA GPU, and the model is on {device}")
         self.device = device
         self.graphs: dict[Shape, _Captured[Inputs, Result]] = {}
         self._report = report or (lambda line: None)
         self._calls = Counter[Shape]()
         self._peaks: dict[Shape, int] = {}  # the bytes that each shape's last eager call needed
-        self._stream = torch.cuda.Stream(device)
-        self._pool = torch.cuda.graph_pool_handle()
+        self._pool = GraphPool(device)
 
     def run(self, work: Callable[[Inputs], Result], batch: Inputs, room: float = 0.0) -> Result:
         """Capture only if the GPU has `room` times the work's peak memory for the graphs and for eager calls."""
@@ -104,19 +161,13 @@ class CudaGraphs(Generic[Inputs, Result]):
     def _run_eagerly(self, work: Callable[[Inputs], Result], batch: Inputs) -> Result:
         """Run on the stream that will be captured: autograd and the libraries keep state per stream."""
         batch = map_tensors(lambda tensor: tensor.to(self.device, non_blocking=True), batch)
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            result = work(batch)
-        torch.cuda.current_stream().wait_stream(self._stream)
-        return result
+        with replayed(), self._pool.on_stream():
+            return work(batch)
 
     def _capture(self, work: Callable[[Inputs], Result], batch: Inputs) -> _Captured[Inputs, Result]:
         inputs = map_tensors(lambda tensor: tensor.to(self.device, copy=True), batch)
-        graph = torch.cuda.CUDAGraph()
-        # A loader's thread may pin memory meanwhile, which the default mode takes for an error.
-        capture = torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local")
-        with collector_paused(), capture:
-            return _Captured(graph, inputs, work(inputs))
+        graph, result = self._pool.capture(lambda: work(inputs))
+        return _Captured(graph, inputs, result)
 
 
 @contextlib.contextmanager

@@ -137,6 +137,26 @@ def version_of(tensor: Tensor) -> object:
     return tensor._version if _counts_versions else object()
 
 
+# CUDA graphs
+
+_graph_task = _private("_C._current_graph_task_id", lambda: 0)
+# Gives each of two Python tensors the other's storage and autograd state. None if this version cannot.
+swap_contents: Callable[[Tensor, Tensor], None] | None = _private("_C._swap_tensor_impl")
+_POOL_ENDINGS = [_private(f"_C._cuda_{name}") for name in ("endAllocateToPool", "releasePool")]
+
+
+def in_backward() -> bool:
+    """Whether this thread may be running a backward pass."""
+    return _graph_task() != -1
+
+
+def abandon_capture(device: torch.device, pool: object) -> None:
+    """Tell the allocator that a capture into `pool` is over, unless it knows. Till then it never empties its cache."""
+    with contextlib.suppress(RuntimeError):
+        for end in filter(None, _POOL_ENDINGS if device.type == "cuda" else ()):
+            end(torch.cuda.current_device(), pool)
+
+
 # Modules
 
 # For `isinstance`: every kind of batch norm.
@@ -187,7 +207,9 @@ def _foreach(method: str) -> Callable[..., Any]:
     return _private(f"_foreach_{method}", one_by_one)
 
 
+foreach_copy_ = _foreach("copy_")
 foreach_div = _foreach("div")
 foreach_lerp = _foreach("lerp")
 foreach_lerp_ = _foreach("lerp_")
+foreach_mul = _foreach("mul")
 foreach_mul_ = _foreach("mul_")
