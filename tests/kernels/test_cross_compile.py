@@ -105,6 +105,7 @@ def test_compiles_on_the_oldest_triton(name, launches, compile_on_oldest):
         *("epilogue_kernel", "epilogue_backward_kernel", "canvas_epilogue_kernel", "canvas_epilogue_backward_kernel"),
         *("pointwise_kernel", "pointwise_backward_kernel", "max_pool_kernel", "resize_backward_kernel"),
         *("group_norm_moments_kernel", "group_norm_kernel", "group_norm_sums_kernel", "group_norm_backward_kernel"),
+        *("batch_moments_kernel", "batch_norm_kernel", "batch_norm_backward_kernel"),
     ],
 )
 def test_large_maps_move_16_bytes_at_a_time(name, launches, compile_launch):
