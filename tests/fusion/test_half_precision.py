@@ -12,6 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torchvision.models.mobilenetv3 import InvertedResidual, InvertedResidualConfig
 from torchvision.models.resnet import Bottleneck
 from torchvision.ops import FeaturePyramidNetwork, FrozenBatchNorm2d
 
@@ -145,3 +146,10 @@ def test_a_resized_residual_s_gradient_counts_its_readers(size, source, device):
     read = F.interpolate(cells, size, mode="nearest").long().flatten().to(device)
     expected = torch.zeros(residual.numel(), device=device).index_add_(0, read, upstream.flatten())
     assert torch.equal(torch.autograd.grad(output, residual, upstream)[0].flatten(), expected)
+
+
+@pytest.mark.parametrize(("channels", "expanded", "launches"), [(24, 72, set()), (64, 128, {"pointwise_kernel"})])
+def test_an_inverted_residual_adds_its_input_with_no_relu(channels, expanded, launches, device):
+    config = InvertedResidualConfig(channels, 3, expanded, channels, False, "RE", 1, 1, 1.0)
+    block = with_integers(InvertedResidual(config, FrozenBatchNorm2d))
+    assert_fused_is_exact(block, call, [integers(1, channels, 3, 4).requires_grad_()], device, launches)
