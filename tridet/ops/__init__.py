@@ -13,6 +13,7 @@ from tridet.ops.anchors.anchor_grid import anchor_grid, cell_anchors
 from tridet.ops.anchors.match_boxes import match_boxes
 from tridet.ops.anchors.sample_boxes import Samples, sample_boxes
 from tridet.ops.anchors.sampled_loss import roi_loss, rpn_loss
+from tridet.ops.attention.deformable_attention import deformable_attention
 from tridet.ops.boxes.box_iou import box_iou, generalized_box_iou
 from tridet.ops.boxes.iou_loss import complete_box_iou_loss, distance_box_iou_loss, generalized_box_iou_loss
 from tridet.ops.dense.dense_assign import dense_assign
@@ -54,6 +55,7 @@ __all__ = [
     "box_iou",
     "cell_anchors",
     "complete_box_iou_loss",
+    "deformable_attention",
     "dense_assign",
     "dense_loss",
     "distance_box_iou_loss",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+import triton
 import triton.language as tl
 
 from tridet_kernels.attention import fixed_point
@@ -12,6 +13,12 @@ from tridet_kernels.attention.sampling import bilinear_shares, corners, own_quer
 from tridet_kernels.runtime.launch import Gradients, cdiv, kernel, power_of_two, warps
 
 QUERIES = tl.constexpr(32)  # in a program
+
+
+@triton.jit
+def _load_cells(source: tl.tensor, offsets: tl.tensor, exist: tl.tensor, used: tl.tensor) -> tl.tensor:
+    """[queries, channels]. Per-query numbers are vectors until here: as columns, a thread loads each once a channel."""
+    return tl.load(source + offsets[:, None], exist[:, None] & used, 0.0).to(tl.float32)
 
 
 @kernel(*warps(4, 2))
@@ -44,8 +51,7 @@ def deformable_attention_kernel(
         shares = bilinear_shares(across, down)
         weight = tl.load(weights + sample, real, 0.0).to(tl.float32)
         for corner in tl.static_range(4):
-            cell = tl.load(source + offsets[corner][:, None], exist[corner][:, None] & used, 0.0).to(tl.float32)
-            total += (weight * shares[corner])[:, None] * cell
+            total += (weight * shares[corner])[:, None] * _load_cells(source, offsets[corner], exist[corner], used)
     tl.store(out + row[:, None] * CHANNELS + channel, total, real[:, None] & used)
 
 
@@ -85,10 +91,12 @@ def deformable_attention_backward_kernel(
         )
         weight = tl.load(weights + sample, real, 0.0).to(tl.float32)
         total_weight += tl.abs(weight)
-        dots = ()
-        for corner in tl.static_range(4):
-            cell = tl.load(source + offsets[corner][:, None], exist[corner][:, None] & used, 0.0).to(tl.float32)
-            dots = dots + (tl.sum(gradient * cell, 1),)
+        dots = (
+            tl.sum(gradient * _load_cells(source, offsets[0], exist[0], used), 1),
+            tl.sum(gradient * _load_cells(source, offsets[1], exist[1], used), 1),
+            tl.sum(gradient * _load_cells(source, offsets[2], exist[2], used), 1),
+            tl.sum(gradient * _load_cells(source, offsets[3], exist[3], used), 1),
+        )
         upper = dots[0] * (1.0 - across) + dots[1] * across
         lower = dots[2] * (1.0 - across) + dots[3] * across
         if weight_gradient is not None:

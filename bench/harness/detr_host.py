@@ -1,0 +1,54 @@
+"""The calls of `bench.host_time`'s rows for transformers' detectors: accelerated, and stock.
+
+The models have all their layers, but few channels and queries, and get 8 images of 32x32 with 3 boxes each.
+"""
+
+import copy
+import functools
+import importlib.util
+from unittest.mock import patch
+
+import torch
+
+import tridet
+from bench.harness import detr
+
+LOSS_TARGET = 0.1  # of transformers' host time
+STEP_TARGET = 0.5
+
+
+def training_step(model, batch):
+    parameters = list(model.parameters())
+
+    def step():
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(**batch).loss
+        loss.backward()
+        for parameter in parameters:
+            parameter.grad = None
+
+    return step
+
+
+def calls(family, make_call):
+    stock = detr.detector(family, **detr.narrow_settings(family, deep=True))
+    batch = detr.labelled_batch([3] * 8, (32, 32), stock.config.num_labels)
+    # `accelerate` compares results. The idle GPU gives none for kernels, convolutions or matrix products.
+    with tridet.backend("torch"), patch("tridet.patch.derived.check_override"):
+        accelerated = tridet.accelerate(copy.deepcopy(stock))
+    return [make_call(model, batch) for model in (accelerated, stock)]
+
+
+def rows():
+    """By name, a function that makes the two calls, and the target for the ratio of their times, if there is one."""
+    if not importlib.util.find_spec("transformers"):
+        return {}
+    losses = {
+        f"{family} matching and losses": (functools.partial(calls, family, detr.loss_alone), LOSS_TARGET)
+        for family in ("detr", "deformable_detr", "rt_detr", "d_fine", "rf_detr")
+    }
+    steps = {
+        f"{family} training step": (functools.partial(calls, family, training_step), STEP_TARGET)
+        for family in ("rt_detr", "d_fine")
+    }
+    return losses | steps
