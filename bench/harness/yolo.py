@@ -170,14 +170,19 @@ def offline_ultralytics():
     return ultralytics
 
 
-def network(name, classes, device, real=HAS_ULTRALYTICS):
-    """Ultralytics' network of this name, such as yolo11n, or its stand-in, with the default gains and a criterion."""
+def network(name, classes, device, real=HAS_ULTRALYTICS, overlap_mask=True, scale=None, **options):
+    """Ultralytics' network of this name, such as yolo11n-seg, or the stand-in, with default gains and a criterion."""
     if real:
-        model = offline_ultralytics().nn.tasks.DetectionModel(f"{name}.yaml", nc=classes, verbose=False)
+        kind = {"seg": "SegmentationModel", "pose": "PoseModel"}.get(name.rpartition("-")[2], "DetectionModel")
+        tasks = offline_ultralytics().nn.tasks
+        layout = tasks.yaml_model_load(f"{name}.yaml")
+        if scale:  # depth, width and the most channels
+            layout["scales"] = {layout["scale"]: scale}
+        model = getattr(tasks, kind)(layout, nc=classes, verbose=False, **options)
     else:
         model = StandIn(name, classes)
     model.to(device)
-    model.args = SimpleNamespace(box=7.5, cls=0.5, dfl=1.5, epochs=10)
+    model.args = SimpleNamespace(box=7.5, cls=0.5, dfl=1.5, pose=12.0, kobj=1.0, epochs=10, overlap_mask=overlap_mask)
     model.criterion = model.init_criterion()
     return model
 
@@ -195,14 +200,28 @@ def predictions(s, criterion):
     with torch.no_grad():  # sides of about two strides
         boxes += 2 if criterion.reg_max == 1 else -0.4 * torch.arange(criterion.reg_max).repeat(4)[:, None].to(boxes)
     maps = [scores.new_zeros(s.images, 1, *shape) for shape in shapes]
-    return {"scores": scores, "boxes": boxes, "feats": maps}, [scores, boxes]
+    outputs = {"scores": scores, "boxes": boxes}
+    if hasattr(criterion, "overlap"):
+        outputs |= {"mask_coefficient": s.randn(s.images, 32, locations, std=0.3), "proto": s.maps(32, [4])[0]}
+    if hasattr(criterion, "kpt_shape"):
+        outputs["kpts"] = s.randn(s.images, math.prod(criterion.kpt_shape), locations, std=0.3)
+    return outputs | {"feats": maps}, list(outputs.values())
 
 
-def labelled_batch(s, classes):
-    """A criterion's second argument."""
+def labelled_batch(s, classes, criterion=None, mask_stride=4):
+    """A criterion's second argument, with the masks or keypoints that `criterion` needs."""
     corners = s.random_boxes(s.images * s.boxes) / torch.tensor(s.image_size[::-1] * 2, device=s.device)
-    return {
+    batch = {
         "batch_idx": torch.arange(s.images, device=s.device).repeat_interleave(s.boxes).float(),
         "cls": torch.randint(classes, (len(corners), 1), generator=s.generator).float().to(s.device),
         "bboxes": torch.cat([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]], 1),
     }
+    if hasattr(criterion, "overlap"):
+        count, values = (s.images, s.boxes + 1) if criterion.overlap else (len(corners), 2)
+        [shape] = s.level_shapes([mask_stride])
+        batch["masks"] = torch.randint(values, (count, *shape), generator=s.generator).float().to(s.device)
+    if hasattr(criterion, "kpt_shape"):
+        shares = torch.rand(len(corners), criterion.kpt_shape[0], 3, generator=s.generator).to(s.device)
+        points = corners[:, None, :2] + shares[..., :2] * batch["bboxes"][:, None, 2:]
+        batch["keypoints"] = torch.cat([points, (3 * shares[..., 2:]).floor()], 2)
+    return batch

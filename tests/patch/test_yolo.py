@@ -1,45 +1,46 @@
 """The hook on Ultralytics' loss: against a stand-in everywhere, and against Ultralytics where it is installed."""
 
+import collections
 import copy
 import csv
 import functools
 import pickle
-import zipfile
 from types import SimpleNamespace
 
 import pytest
 import torch
-from PIL import Image, ImageDraw
 from torch import nn
 
 import tridet
 from bench.harness import yolo
 from bench.harness.cost import count
 from bench.harness.inputs import setting
+from tests.support.yolo import (
+    SMALL_RUN,
+    ULTRALYTICS,
+    assert_no_trace,
+    assert_same,
+    needs_ultralytics,
+    results,
+    write_data,
+    write_model,
+)
 from tridet import ops
 from tridet.diagnostics.agreement import assert_agree
 from tridet.patch import report
 
 pytestmark = pytest.mark.filterwarnings("error:tridet")
-needs_ultralytics = pytest.mark.skipif(not yolo.HAS_ULTRALYTICS, reason="needs Ultralytics")
 CLASSES = 3
 BOTH_HEADS = ["criterion.one2many", "criterion.one2one"]
-each_network = pytest.mark.parametrize(
-    ("name", "real"),
-    [
-        *(pytest.param(name, False, id=f"stand-in {name}") for name in ("yolo11n", "yolo26n")),
-        *(pytest.param(name, True, id=name, marks=needs_ultralytics) for name in ("yolov8n", "yolo11n", "yolo26n")),
-    ],
-)
 
 
 class YOLO(nn.Module):
     """Like Ultralytics' class of that name, this builds a new network whenever it trains."""
 
-    def __init__(self, task="detect"):
+    def __init__(self):
         super().__init__()
-        self.task = task
-        self.callbacks = {"on_train_start": []}
+        self.task = "detect"
+        self.callbacks = collections.defaultdict(list)
         self.model = yolo.StandIn("yolo11n", CLASSES)
         self.model.args = {}
 
@@ -57,28 +58,6 @@ def stand_in(name="yolo11n"):
     return yolo.network(name, CLASSES, "cpu", real=False)
 
 
-def results(criterion, seed=0, boxes=4, dtype=torch.float32):
-    """The losses, logged losses and gradients on a random batch. Every other box is small, and one image is empty."""
-    device = getattr(criterion, "one2many", criterion).device
-    s = setting(device, images=3, size=((64, 96), (96, 64))[seed % 2], dtype=dtype, boxes=boxes)
-    s.generator.manual_seed(seed)
-    preds, inputs = yolo.predictions(s, criterion)
-    batch = yolo.labelled_batch(s, CLASSES)
-    batch["bboxes"][::2, 2:] *= 0.3
-    batch = {name: value[batch["batch_idx"] != seed % 3] for name, value in batch.items()}
-    losses, logged = criterion(preds, batch)
-    gradients = torch.autograd.grad(losses.sum(), inputs, allow_unused=True, materialize_grads=True)
-    logged = logged if isinstance(logged, dict) else {"logged": logged}
-    return {"losses": losses, **logged, **{f"gradient {index}": own for index, own in enumerate(gradients)}}
-
-
-def assert_same(found, expected):
-    assert list(found) == list(expected)
-    for name in expected:
-        assert found[name].requires_grad == expected[name].requires_grad
-        assert_agree(found[name], expected[name], 2e-4, name=name)
-
-
 def uses_tridet(criterion, monkeypatch):
     calls = []
     dense_loss = ops.dense_loss
@@ -88,15 +67,26 @@ def uses_tridet(criterion, monkeypatch):
     return bool(calls)
 
 
-@each_network
-def test_losses_and_gradients_are_ultralytics(name, real, backend, device):
+def assert_same_losses(name, real, device, seeds):
     network = yolo.network(name, CLASSES, device, real)
     theirs = network.init_criterion()
-    assert report(tridet.accelerate(network)) == (BOTH_HEADS if "26" in name else ["criterion"], {}, {})
-    for seed in range(3 if backend == "triton" else 12):
+    criteria = BOTH_HEADS if "26" in name else ["criterion"]
+    assert report(tridet.accelerate(network))[:2] == (criteria + ["conv_blocks"] * real, {})
+    for seed in range(seeds):
         boxes = (4, 0, 9)[seed % 3]
         network.args.cls = 0.5 + seed
         assert_same(results(network.criterion, seed, boxes), results(theirs, seed, boxes))
+
+
+@pytest.mark.parametrize("name", ["yolo11n", "yolo26n"])
+def test_losses_and_gradients_are_the_stand_ins(name, backend, device):
+    assert_same_losses(name, False, device, seeds=3 if backend == "triton" else 12)
+
+
+@needs_ultralytics
+@pytest.mark.parametrize("name", ["yolov8n", "yolo11n", "yolo26n"])
+def test_losses_and_gradients_are_ultralytics(name, device):
+    assert_same_losses(name, True, device, seeds=12)
 
 
 @pytest.mark.parametrize("grow_below", [0, 8, 16])
@@ -107,7 +97,7 @@ def test_each_releases_rule_for_small_boxes_is_found(grow_below):
     assert_same(results(tridet.accelerate(network).criterion, boxes=9), results(theirs, boxes=9))
 
 
-@pytest.mark.parametrize("real", [False, pytest.param(True, marks=needs_ultralytics)])
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=ULTRALYTICS)])
 def test_a_training_batch_takes_few_launches_and_no_sync(real, kernels, device):
     network = yolo.network("yolo11n", 80, device, real)
     with tridet.backend("torch"):
@@ -123,9 +113,9 @@ def test_a_training_batch_takes_few_launches_and_no_sync(real, kernels, device):
 def test_the_line_holds_for_every_training_until_it_is_restored(monkeypatch):
     model = YOLO()
     state = torch.get_rng_state()
-    assert report(model) == ([], {"criterion": "it has not been accelerated"}, {})
+    assert report(model)[:2] == ([], {"criterion": "it has not been accelerated"})
     assert tridet.accelerate(tridet.accelerate(model)) is model
-    assert (report(model), len(model.callbacks["on_train_start"])) == ((["criterion"], {}, {}), 1)
+    assert (report(model)[:2], len(model.callbacks["on_train_start"])) == ((["criterion"], {}), 1)
     for _ in range(2):
         model.start_training()
         assert uses_tridet(model.model.criterion, monkeypatch)
@@ -177,9 +167,7 @@ def test_a_criterion_that_differs_is_declined_and_untouched(change, reason, monk
     assert reason in report(network).left_alone["criterion"]
 
 
-def test_other_tasks_are_declined_at_once_and_class_weights_when_training_starts():
-    with pytest.warns(UserWarning, match="task is segment"):
-        tridet.accelerate(YOLO("segment"))
+def test_class_weights_are_declined_when_training_starts():
     model = tridet.accelerate(YOLO())
     with pytest.warns(UserWarning, match="class weights"):
         model.start_training(class_weights=torch.ones(CLASSES))
@@ -201,13 +189,13 @@ class Transformer(nn.Module):
         return RTDETRDetectionLoss(self.nc)
 
 
-@pytest.mark.parametrize("real", [False, pytest.param(True, marks=[needs_ultralytics, pytest.mark.slow])])
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=ULTRALYTICS)])
 def test_rt_detr_is_declined_for_its_loss(real):
     model = yolo.offline_ultralytics().RTDETR("rtdetr-l.yaml") if real else YOLO()
     if not real:
         model.model = Transformer()
     for given in (model, model.model):
-        with pytest.warns(UserWarning, match="it is a RTDETRDetectionLoss, not the plain detection loss"):
+        with pytest.warns(UserWarning, match="it is a RTDETRDetectionLoss, not the plain loss"):
             tridet.accelerate(given)
     assert not hasattr(model.model, "nc")
 
@@ -232,8 +220,8 @@ def test_changes_during_training_are_followed(monkeypatch):
     ("real", "change"),
     [
         (False, lambda own: setattr(own.assigner, "grow_below", 12)),
-        pytest.param(True, lambda own: setattr(own.assigner, "iou_calculation", half_overlap), marks=needs_ultralytics),
-        pytest.param(True, lambda own: setattr(own.bbox_loss.dfl_loss, "reg_max", 2), marks=needs_ultralytics),
+        pytest.param(True, lambda own: setattr(own.assigner, "iou_calculation", half_overlap), marks=ULTRALYTICS),
+        pytest.param(True, lambda own: setattr(own.bbox_loss.dfl_loss, "reg_max", 2), marks=ULTRALYTICS),
     ],
 )
 def test_any_changed_setting_is_noticed_once(real, change):
@@ -259,38 +247,13 @@ def test_the_comparison_works_in_any_mode_and_hides_no_failure(monkeypatch):
 
 
 @needs_ultralytics
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["yolov8n-p2", "yolov8n-p6", "yolov10n"])
 def test_ultralytics_other_pyramids_and_heads_pass_the_comparison(name):
+    network = yolo.network(name, 1, "cpu")
     for classes in (1, 2, 20):
-        assert not report(tridet.accelerate(yolo.network(name, classes, "cpu"))).left_alone
-
-
-@needs_ultralytics
-@pytest.mark.slow
-@pytest.mark.parametrize("task", ["seg", "pose", "obb", "cls"])
-def test_ultralytics_other_tasks_are_declined(task):
-    with pytest.warns(UserWarning, match="Accelerated: nothing.*not detect"):
-        tridet.accelerate(yolo.offline_ultralytics().YOLO(f"yolo11n-{task}.yaml"))
-
-
-def write_data(root):
-    """Eight images of two rectangles each, in Ultralytics' format."""
-    generator = torch.Generator().manual_seed(0)
-    for folder in ("images", "labels"):
-        (root / folder).mkdir()
-    for index in range(8):
-        image = Image.fromarray(torch.randint(99, (96, 96, 3), dtype=torch.uint8, generator=generator).numpy())
-        lines = []
-        for label, colour in enumerate(("red", "blue")):
-            x, y, width, height = (0.3 + 0.3 * torch.rand(4, generator=generator)).tolist()
-            corners = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
-            ImageDraw.Draw(image).rectangle([96 * value for value in corners], fill=colour)
-            lines.append(f"{label} {x} {y} {width} {height}\n")
-        image.save(root / "images" / f"{index}.png")
-        (root / "labels" / f"{index}.txt").write_text("".join(lines))
-    (root / "data.yaml").write_text(f"path: {root}\ntrain: images\nval: images\nnames: [red, blue]\n")
-    return root / "data.yaml"
+        network.model[-1].nc = classes
+        network.criterion = network.init_criterion()
+        assert not report(tridet.accelerate(network)).left_alone
 
 
 class Interrupted(Exception):
@@ -305,20 +268,10 @@ def interrupt(trainer):
 def train_and_resume(name, data, folder, line):
     """Each epoch's losses, where the last epoch follows an interruption."""
     ultralytics = yolo.offline_ultralytics()
-    model = line(ultralytics.YOLO(f"{name}.yaml"))
+    model = line(ultralytics.YOLO(name))
     model.add_callback("on_train_epoch_start", interrupt)
-    small = {
-        "imgsz": 96,
-        "epochs": 3,
-        "batch": 4,
-        "nbs": 4,
-        "workers": 0,
-        "optimizer": "SGD",
-        "warmup_epochs": 0,
-        "lr0": 1e-3,
-    }
     with pytest.raises(Interrupted):
-        model.train(data=data, project=folder, name="run", device="cpu", amp=False, plots=False, val=False, **small)
+        model.train(data=data, project=folder, epochs=3, batch=4, nbs=4, **SMALL_RUN)
     model.save(folder / "saved.pt")
     line(ultralytics.YOLO(folder / "run" / "weights" / "last.pt")).train(resume=True)
     with open(folder / "run" / "results.csv") as file:
@@ -326,10 +279,8 @@ def train_and_resume(name, data, folder, line):
 
 
 @needs_ultralytics
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["yolo11n", "yolo26n"])
-def test_ultralytics_trainer_gives_the_same_curve_and_clean_checkpoints(name, tmp_path, monkeypatch):
-    pytest.importorskip("polars")  # the trainer reads its results with it
+def test_ultralytics_trainer_gives_the_same_curve_and_clean_checkpoints(tmp_path, monkeypatch):
+    name = write_model(tmp_path, "Detect, [nc]", end2end=True, reg_max=1)  # YOLO26's two heads
     data = write_data(tmp_path)
     batch_sizes = []
     dense_loss = ops.dense_loss
@@ -341,11 +292,10 @@ def test_ultralytics_trainer_gives_the_same_curve_and_clean_checkpoints(name, tm
     monkeypatch.setattr(ops, "dense_loss", counted)
     expected = train_and_resume(name, data, tmp_path / "without", lambda model: model)
     found = train_and_resume(name, data, tmp_path / "with", tridet.accelerate)
-    assert batch_sizes.count(4) == 6 * (2 if "26" in name else 1)
+    assert batch_sizes.count(4) == 2 * 6
     assert found.shape == (3, 3)
     assert_agree(found, expected, 1e-3)
     checkpoints = list((tmp_path / "with").rglob("*.pt"))
     assert len(checkpoints) == 3
     for path in checkpoints:
-        with zipfile.ZipFile(path) as archive:
-            assert not any(b"tridet" in archive.read(member) for member in archive.namelist())
+        assert_no_trace(path)

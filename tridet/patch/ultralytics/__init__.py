@@ -1,90 +1,135 @@
-"""Ultralytics' detection loss, by duck typing: Ultralytics is never imported.
+"""Ultralytics' losses, `Conv` blocks, NMS and graphs, by duck typing: Ultralytics is never imported.
 
-A `YOLO` builds a new network for each training, so it gets a callback. A network gets a hook on its criterion's `loss`.
+A `YOLO` builds a new network for each training, and a new validator or predictor as it needs one, so it gets callbacks.
+A network is changed at once.
 """
 
 from __future__ import annotations
 
-import contextlib
-import copy
+from collections.abc import Callable
 from typing import Any
 
-from tridet.patch.reporting import NOT_ACCELERATED, Report, warn_left_alone
-from tridet.patch.ultralytics.hook import Hook, hook_of
-from tridet.patch.ultralytics.loss import Criterion
+from tridet.patch.reporting import Report, warn_left_alone
+from tridet.patch.ultralytics import graphs, network, nms
+from tridet.patch.ultralytics.hook import heads_of, hook_of
 
 Model = Any  # a `YOLO`, its network, or a wrapper around that
-_EVENT = "on_train_start"  # which also follows resuming
+Callback = Callable[[Any], None]
+_TASKS_WITH_NMS = ("detect", "segment", "pose")
 
 
 def _network(model: Model) -> Model:
-    return next((module for module in model.modules() if hasattr(type(module), "init_criterion")), None)
+    modules = model.modules() if hasattr(model, "modules") else []
+    return next((module for module in modules if hasattr(type(module), "init_criterion")), None)
 
 
 def _is_yolo(model: Model) -> bool:
     return hasattr(type(model), "add_callback")
 
 
-def _has_callback(model: Model) -> bool:
-    return _is_yolo(model) and _on_train_start in model.callbacks[_EVENT]
+def _predicting_network(predictor: Any) -> Model:
+    """A predictor has a fused copy of the network, unless it runs an exported file."""
+    return _network(getattr(getattr(predictor, "model", None), "model", None))
 
 
 def _on_train_start(trainer: Any) -> None:
-    for path, reason in accelerate(trainer.model).left_alone.items():
+    trained = _network(trainer.model)
+    network.accelerate(trained, capture=False)
+    for path, reason in network.report(trained).left_alone.items():
         warn_left_alone(f"Ultralytics' {path}", reason)
 
 
-def _heads(network: Model) -> dict[str, Criterion]:
-    """By path, the criterion of each head, if it has been built. The schedule that weighs two stays Ultralytics'."""
-    criterion = getattr(network, "criterion", None)
-    if hasattr(criterion, "one2many") and hasattr(criterion, "one2one"):
-        return {"criterion.one2many": network.criterion.one2many, "criterion.one2one": network.criterion.one2one}
-    return {} if criterion is None else {"criterion": criterion}
+def _capture_training(trainer: Any) -> None:
+    graphs.accelerate(_network(trainer.model))
+
+
+def _end_training(trainer: Any) -> None:
+    graphs.drop(_network(trainer.model))
+
+
+def _capture_prediction(predictor: Any) -> None:
+    graphs.accelerate(_predicting_network(predictor))
+
+
+# By event. Training also starts after resuming. A trainer hands its callbacks to its validator.
+_CALLBACKS: dict[str, Callback] = {
+    "on_train_start": _on_train_start,
+    "on_val_start": nms.accelerate,
+    "on_predict_start": nms.accelerate,
+}
+_CAPTURE_CALLBACKS: dict[str, Callback] = {
+    "on_train_start": _capture_training,
+    "on_train_end": _end_training,
+    "on_predict_start": _capture_prediction,
+}
+
+
+def _has(model: Model, callbacks: dict[str, Callback]) -> bool:
+    return _is_yolo(model) and all(callback in model.callbacks.get(event, ()) for event, callback in callbacks.items())
+
+
+def _set(model: Model, callbacks: dict[str, Callback], wanted: bool) -> None:
+    for event, callback in callbacks.items():
+        is_there = callback in model.callbacks.get(event, ())
+        if wanted and not is_there:
+            model.add_callback(event, callback)
+        elif is_there and not wanted:
+            model.callbacks[event].remove(callback)
+
+
+def _networks_in_use(model: Model) -> dict[str, Model]:
+    """By path, the networks that may have graphs."""
+    if not _is_yolo(model):
+        return {"model": _network(model)}
+    return {
+        "trainer": _network(getattr(getattr(model, "trainer", None), "model", None)),
+        "predictor": _predicting_network(getattr(model, "predictor", None)),
+    }
 
 
 def recognises(model: Model) -> bool:
     return _network(model) is not None
 
 
-def accelerate(model: Model) -> Report:
-    if _is_yolo(model):
-        if not _has_callback(model):
-            model.add_callback(_EVENT, _on_train_start)
-        return report(model)
-    network = _network(model)
-    if not _heads(network):
-        with contextlib.suppress(AttributeError):  # `report` names the setting that is missing
-            network.criterion = network.init_criterion()
-    for head in _heads(network).values():
-        if not hook_of(head) and (hook := Hook(head)).reason is None:
-            hook.install()
-    return report(model)
+def accelerate(model: Model, capture: bool = False) -> Report:
+    if not _is_yolo(model):
+        network.accelerate(_network(model), capture)
+    else:
+        _set(model, _CALLBACKS, wanted=True)
+        _set(model, _CAPTURE_CALLBACKS, wanted=capture)
+        if not capture:
+            graphs.restore(_networks_in_use(model)["predictor"])
+    outcome = report(model)
+    if capture and (reason := graphs.why_left_alone(_network(model))):
+        outcome.add("graphs", reason)
+    return outcome
 
 
 def restore(model: Model) -> None:
-    if _has_callback(model):
-        model.callbacks[_EVENT].remove(_on_train_start)
-    for hook in filter(None, map(hook_of, _heads(_network(model)).values())):
-        hook.remove()
+    if _is_yolo(model):
+        _set(model, _CALLBACKS, wanted=False)
+        _set(model, _CAPTURE_CALLBACKS, wanted=False)
+        nms.restore(getattr(model, "predictor", None))
+        nms.restore(getattr(getattr(model, "trainer", None), "validator", None))
+    for part in (_network(model), *_networks_in_use(model).values()):
+        if part is not None:
+            network.restore(part)
 
 
 def report(model: Model) -> Report:
-    """Until a `YOLO` trains, this tells what its callback would do, tried on a criterion that is then dropped."""
-    network = _network(model)
-    awaits_training = _has_callback(model) and not any(map(hook_of, _heads(network).values()))
-    if awaits_training and model.task != "detect":
-        return Report([], {"criterion": f"the model's task is {model.task}, not detect"}, {})
-    if awaits_training or not _heads(network):
-        network = copy.copy(network)
-        if not hasattr(network, "nc"):  # a trainer would set it, and RT-DETR's criterion needs it
-            network.nc = getattr(network, "yaml", {}).get("nc")
-        try:
-            network.__dict__["criterion"] = network.init_criterion()  # `setattr` would add a child to the original too
-        except AttributeError as error:
-            return Report([], {"criterion": f"it cannot be built yet, since `{error.name}` has not been set"}, {})
-    outcome = Report([], {}, {})
-    for path, head in _heads(network).items():
-        hook = hook_of(head)
-        reason = (hook or Hook(head)).why_left_alone()
-        outcome.add(path, reason if hook or awaits_training else reason or NOT_ACCELERATED)
-    return outcome
+    """Until a `YOLO` trains, this tells what its callbacks would do."""
+    has_callbacks = _has(model, _CALLBACKS)
+    is_training = any(map(hook_of, heads_of(_network(model)).values()))
+    outcome = network.report(_network(model), awaits_training=has_callbacks and not is_training)
+    if has_callbacks:
+        _add_nms(outcome, model)
+    statuses = {path: graphs.status(part) for path, part in _networks_in_use(model).items()}
+    return outcome._replace(replays={path: status for path, status in statuses.items() if status})
+
+
+def _add_nms(outcome: Report, model: Model) -> None:
+    runners = getattr(model, "task_map", {}).get(model.task)
+    if model.task == "obb":
+        outcome.add("nms", "its boxes are rotated")
+    elif runners and model.task in _TASKS_WITH_NMS and not type(_network(model)).__name__.startswith("RTDETR"):
+        outcome.add("nms", nms.reason_for(runners["validator"]) or nms.reason_for(runners["predictor"]))

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from tridet.patch.agreement import Declined
 from tridet.patch.reporting import warn_left_alone
 from tridet.patch.ultralytics.check import agreeing_rule
-from tridet.patch.ultralytics.loss import Criterion, Losses, Predictions, Rule, fused_loss
+from tridet.patch.ultralytics.loss import Losses, Predictions, Rule, fused_loss, why_unfit
+from tridet.patch.ultralytics.targets import Batch, Criterion
+
+_HOLDERS = ("assigner", "bbox_loss", "bce", "keypoint_loss", "bce_pose")
 
 
 class Hook:
@@ -18,6 +21,7 @@ class Hook:
 
     def __init__(self, criterion: Criterion) -> None:
         self.criterion = criterion
+        self.has_served = False  # only a call shows whether the head's outputs suit tridet's loss
         self.compare()
 
     def install(self) -> None:
@@ -42,7 +46,7 @@ class Hook:
     def parts(self) -> list[object]:
         """The criterion's attributes, and those of its assigner and of its losses."""
         state = self.state_without_hook()
-        holders = [state.get("assigner"), state.get("bbox_loss"), state.get("bce")]
+        holders = [state[name] for name in _HOLDERS if name in state]
         holders += [child for holder in holders if isinstance(holder, nn.Module) for child in holder.children()]
         return [*state.values(), *[value for holder in holders for value in getattr(holder, "__dict__", {}).values()]]
 
@@ -53,14 +57,25 @@ class Hook:
             warn_left_alone("Ultralytics' loss", self.reason)
         return self.reason
 
-    def __call__(self, preds: Predictions, batch: Mapping[str, Tensor]) -> Losses:
+    def __call__(self, preds: Predictions, batch: Batch) -> Losses:
+        if self.rule is not None and warn_left_alone("Ultralytics' loss", reason := why_unfit(preds)):
+            self.rule, self.reason = None, reason
         if self.why_left_alone() or self.rule is None:
             losses = type(self.criterion).loss(self.criterion, preds, batch)
             self.compared = self.parts()  # their assigner notes each batch's sizes, which are not settings
             return losses
+        self.has_served = True
         return fused_loss(self.criterion, self.rule, preds, batch)
 
 
 def hook_of(criterion: Criterion) -> Hook | None:
     hook = getattr(criterion, "loss", None)
     return hook if isinstance(hook, Hook) else None
+
+
+def heads_of(network: Any) -> dict[str, Criterion]:
+    """By path, the criterion of each head, if it has been built. The schedule that weighs two stays Ultralytics'."""
+    criterion = getattr(network, "criterion", None)
+    if hasattr(criterion, "one2many") and hasattr(criterion, "one2one"):
+        return {"criterion.one2many": network.criterion.one2many, "criterion.one2one": network.criterion.one2one}
+    return {} if criterion is None else {"criterion": criterion}

@@ -1,22 +1,35 @@
-"""`ops.dense_loss` with the arguments and results of an Ultralytics detection criterion's `loss`."""
+"""tridet's losses with the arguments and results of the `loss` of an Ultralytics criterion."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tridet import ops
-from tridet.core.structures import upload
+from tridet.ops.dense.dense_assign import assign
 from tridet.ops.dense.group_rows import group_rows
+from tridet.ops.dense.inputs import checked_inputs
+from tridet.ops.instances.keypoint_loss import keypoint_loss
+from tridet.ops.instances.mask_loss import MOST_PROTOTYPES, mask_loss
+from tridet.patch.ultralytics.targets import Batch, Criterion, constant, padded_targets
 
-Criterion = Any  # a `v8DetectionLoss`
-Predictions = Mapping[str, Any]  # see `fused_loss`
-# Box, class, and distribution or L1: for training, and for the log. Early 8.4 releases log a tensor.
+# `scores` [B, classes, L], `boxes` [B, 4 * bins, L], and the maps `feats`, for their shapes. For masks,
+# `mask_coefficient` [B, C, L] and `proto` [B, C, H, W]. For poses, `kpts` [B, K * 2 or K * 3, L].
+Predictions = Mapping[str, Any]
+# For training, and for the log. Early 8.4 releases log a tensor.
 Losses = tuple[Tensor, dict[str, Tensor] | Tensor]
+
+DETECTION, MASKS, POSES = "v8DetectionLoss", "v8SegmentationLoss", "v8PoseLoss"
+# By the criterion's class, the setting that holds each loss's gain. The last of the masks' losses is always 0.
+GAINS = {
+    DETECTION: ("box", "cls", "dfl"),
+    MASKS: ("box", "box", "cls", "dfl", "box"),
+    POSES: ("box", "pose", "kobj", "cls", "dfl"),
+}
 
 
 class Rule(NamedTuple):
@@ -44,29 +57,52 @@ def candidate_rules(criterion: Criterion) -> list[Rule]:
     return rules
 
 
-@functools.lru_cache(maxsize=256)
-def _constant(values: tuple[float, ...], device: torch.device) -> Tensor:
-    with torch.inference_mode(False):  # training may use what validation cached
-        return upload(values, torch.float32, device)
+def why_unfit(preds: Predictions) -> str | None:
+    """What stands against tridet's loss in a head's outputs, which the criterion itself does not show."""
+    prototypes = preds.get("proto")
+    if isinstance(prototypes, tuple):
+        return "the head also predicts semantic masks"
+    if prototypes is not None and prototypes.shape[1] > MOST_PROTOTYPES:
+        return f"the head has more than {MOST_PROTOTYPES} prototypes"
+    return None
 
 
-def fused_loss(criterion: Criterion, rule: Rule, preds: Predictions, batch: Mapping[str, Tensor]) -> Losses:
-    """The three losses times their gains and the batch size, and then without that last factor or a gradient.
+def gains_of(criterion: Criterion, images: int, device: torch.device) -> Tensor:
+    """Each loss's gain, times the batch size."""
+    gains = [images * getattr(criterion.hyp, name) for name in GAINS[type(criterion).__name__]]
+    return constant(tuple(gains), torch.float32, device)
 
-    Args:
-        preds: `scores` [B, classes, L], `boxes` [B, 4 * bins, L], and the maps `feats`, for their shapes.
-        batch: `bboxes` [T, 4], centres and sizes as fractions of the image; `cls` [T, 1] and `batch_idx` [T].
-    """
+
+def fused_loss(criterion: Criterion, rule: Rule, preds: Predictions, batch: Batch) -> Losses:
+    """The losses times their gains and the batch size, and then without that last factor or a gradient."""
     scores = preds["scores"]
-    shapes = [level.shape[2:] for level in preds["feats"]]
-    height, width = (cells * rule.strides[0] for cells in shapes[0])
-    boxes, labels, image_index = (batch[name].to(scores.device) for name in ("bboxes", "cls", "batch_idx"))
-    targets = group_rows(boxes if boxes.numel() else boxes.reshape(0, 4), labels, image_index, scores, (width, height))
-    losses = ops.dense_loss(scores, preds["boxes"], targets, rule.strides, rule.config, level_shapes=shapes)
-    class_loss, box_loss, distance_loss = losses.values()
     images = scores.shape[0]
-    gains = (images * criterion.hyp.box, images * criterion.hyp.cls, images * criterion.hyp.dfl)
-    trained = torch.stack([box_loss, class_loss, distance_loss]) * _constant(gains, scores.device)
+    shapes = [level.shape[2:] for level in preds["feats"]]
+    size = shapes[0][0] * rule.strides[0], shapes[0][1] * rule.strides[0]
+    targets = padded_targets(criterion, batch, images, scores.device, padding=int(batch["batch_idx"].numel() == 0))
+    rows = group_rows(targets["bboxes"], targets["cls"], targets["batch_idx"], scores, size[::-1])
+    dense = scores, preds["boxes"], rows, rule.strides, rule.config
+    kind = type(criterion).__name__
+    assignment = None
+    after_box: list[Tensor] = []
+    last: list[Tensor] = []
+    if kind != DETECTION:
+        inputs = checked_inputs(*dense, shapes)
+        assignment = assign(inputs, rule.config)
+        assigned = assignment.box_index, rows
+        if kind == MASKS:
+            masks, prototypes = targets["masks"], preds["proto"]
+            if prototypes.shape[2:] != masks.shape[1:]:
+                prototypes = F.interpolate(prototypes, masks.shape[1:], mode="bilinear")
+            indexed = bool(criterion.overlap)
+            after_box = [mask_loss(preds["mask_coefficient"], prototypes, masks, *assigned, size, indexed=indexed)]
+            last = [torch.zeros_like(after_box[0])]
+        else:
+            sigmas = criterion.keypoint_loss.sigmas
+            after_box = [*keypoint_loss(preds["kpts"], targets["keypoints"], sigmas, *assigned, inputs.levels, size)]
+    class_loss, box_loss, distance_loss = ops.dense_loss(*dense, assignment=assignment, level_shapes=shapes).values()
+    losses = torch.stack([box_loss, *after_box, class_loss, distance_loss, *last])
+    trained = losses * gains_of(criterion, images, scores.device)
     logged = trained.detach() / images
     names = getattr(criterion, "loss_names", None)
     return trained, logged if names is None else dict(zip(names, logged.unbind()))

@@ -1,0 +1,74 @@
+"""`accelerate(model, capture=True)` on Ultralytics' networks, in its own trainer and predictor."""
+
+import pickle
+
+import pytest
+import torch
+
+import tridet
+from bench.harness import yolo
+from tests.support.yolo import HEADS, SMALL_RUN, ULTRALYTICS, assert_no_trace, write_data, write_model
+from tridet.patch import report
+from tridet.patch.ultralytics import graphs, nms
+from tridet.runtime.nested import tensors_in
+
+pytestmark = [pytest.mark.filterwarnings("error:tridet"), *ULTRALYTICS]
+
+
+def train(model, data, folder, device, **options):
+    """Each step's losses, and the last weights and EMA. Gradients accumulate over two steps, under a scaler."""
+    seen = []
+
+    def start_scaling(trainer):  # Ultralytics scales only on a GPU. The first steps overflow, and are skipped
+        trainer.scaler = torch.amp.GradScaler(device.type, init_scale=2.0**127, backoff_factor=2.0**-60)
+
+    model.add_callback("on_train_start", start_scaling)
+    model.add_callback("on_train_batch_end", lambda trainer: seen.append(trainer.loss_items))
+    model.train(
+        data=data, project=folder, **SMALL_RUN | {"device": device, "epochs": 7, "batch": 2, "nbs": 4} | options
+    )
+    return seen, model.trainer.model.state_dict(), model.trainer.ema.ema.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("task", "settings", "options"),
+    [
+        ("segment", {}, {"overlap_mask": False}),
+        ("pose", {}, {}),
+        ("detect", {"end2end": True}, {"epochs": 3, "batch": 1}),
+    ],
+)
+def test_twenty_captured_steps_equal_eager_ones(task, settings, options, cuda_graphs, device, tmp_path, monkeypatch):
+    monkeypatch.setattr(graphs, "_LEAST_ROWS", 8)  # so that batches are padded to several lengths
+    data = write_data(tmp_path, task)
+    name = write_model(tmp_path, HEADS[task], **settings)
+    models = [tridet.accelerate(yolo.offline_ultralytics().YOLO(name, task=task), capture=on) for on in (False, True)]
+    expected, captured = (train(model, data, tmp_path / str(id(model)), device, **options) for model in models)
+    tolerance = {} if device.type == "cuda" else {"rtol": 0, "atol": 0}  # on a GPU, graphs also fuse the norms
+    torch.testing.assert_close(captured, expected, **tolerance)
+    trainer = models[1].trainer
+    assert 1 < trainer.scaler.get_scale() < 2.0**127
+    assert report(models[1]).replays["trainer"].replayed >= (12 if settings else 20)
+    assert isinstance(trainer.validator, nms.FastPostprocess)
+    assert not any(type(module).__module__.startswith("tridet") for module in trainer.ema.ema.modules())
+    assert b"tridet" not in pickle.dumps(trainer.model)
+    assert_no_trace(trainer.last)
+
+
+@pytest.mark.parametrize("task", HEADS)
+def test_predictions_are_replayed_at_changing_sizes(task, cuda_graphs, device, tmp_path):
+    model = yolo.offline_ultralytics().YOLO(write_model(tmp_path, HEADS[task]), task=task)
+    for parameter in model.model.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    images = [torch.rand(1, 3, 64, 64 + 32 * (index % 2)) for index in range(8)]
+
+    def predictions():
+        each = [model.predict(image, conf=1e-6, max_det=5, device=device)[0] for image in images]
+        return [part.data for one in each for part in (one.boxes, one.masks, one.keypoints) if part is not None]
+
+    expected = predictions()
+    tridet.accelerate(model, capture=True)
+    assert sum(map(len, tensors_in(expected))) > 8
+    torch.testing.assert_close(predictions(), expected, rtol=0, atol=0)
+    assert report(model).replays["predictor"][:2] == (2, 4)
+    assert not report(tridet.restore(model)).replays

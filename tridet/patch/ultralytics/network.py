@@ -1,0 +1,61 @@
+"""Accelerating one network in place: its criterion, its `Conv` blocks, and its graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from types import SimpleNamespace
+
+from tridet.patch.reporting import NOT_ACCELERATED, Report
+from tridet.patch.ultralytics import blocks, graphs
+from tridet.patch.ultralytics.graphs import Network
+from tridet.patch.ultralytics.hook import Hook, heads_of, hook_of
+
+
+def accelerate(network: Network, capture: bool) -> None:
+    if not heads_of(network):
+        with contextlib.suppress(AttributeError):  # `report` names the setting that is missing
+            network.criterion = network.init_criterion()
+    for head in heads_of(network).values():
+        if not hook_of(head) and (hook := Hook(head)).reason is None:
+            hook.install()
+    blocks.accelerate(network)
+    if capture:
+        graphs.accelerate(network)
+    else:
+        graphs.restore(network)
+
+
+def restore(network: Network) -> None:
+    for hook in filter(None, map(hook_of, heads_of(network).values())):
+        hook.remove()
+    blocks.restore(network)
+    graphs.restore(network)
+
+
+def report(network: Network, awaits_training: bool = False) -> Report:
+    """If it `awaits_training`, this tells what `accelerate` would do then."""
+    outcome = Report([], {}, {})
+    _add_criterion(outcome, network, awaits_training)
+    if blocks.has_fast_blocks(network) or (awaits_training and blocks.plain_blocks(network)):
+        outcome.add("conv_blocks", None)
+    return outcome
+
+
+def _add_criterion(outcome: Report, network: Network, awaits_training: bool) -> None:
+    """A criterion that does not exist yet is built for the trial, and then dropped."""
+    if awaits_training or not heads_of(network):
+        network = copy.copy(network)
+        if not hasattr(network, "nc"):  # a trainer would set it, and RT-DETR's criterion needs it
+            network.nc = getattr(network, "yaml", {}).get("nc")
+        if awaits_training and isinstance(getattr(network, "args", None), dict):  # a trainer would make it a namespace
+            network.args = SimpleNamespace(**{"overlap_mask": True} | network.args)
+        try:
+            network.__dict__["criterion"] = network.init_criterion()  # `setattr` would add a child to the original too
+        except AttributeError as error:
+            outcome.add("criterion", f"it cannot be built yet, since `{error.name}` has not been set")
+            return
+    for path, head in heads_of(network).items():
+        hook = hook_of(head)
+        reason = (hook or Hook(head)).why_left_alone()
+        outcome.add(path, reason if hook or awaits_training else reason or NOT_ACCELERATED)
