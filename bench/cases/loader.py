@@ -1,6 +1,6 @@
 """One loader worker against one of torchvision's `CocoDetection`, from JPEG files to resized, flipped uint8 images.
 
-tridet's worker is a thread, and the peer's a process, as in `DataLoader`.
+tridet's worker is a thread, and the peer's a process, as in `DataLoader`. Neither keeps any image.
 With jitter, both also zoom, crop and recolour them.
 The peer does less: it neither pads its images into a batch nor converts them to floats, as its models need.
 """
@@ -62,14 +62,18 @@ def as_lists(samples):
     return tuple(zip(*samples))
 
 
-def torchvision_batches(folder, images, min_size, max_size, jitter):
+def torchvision_transforms(min_size, max_size, jitter):
     steps = [v2.Resize(min_size, max_size=max_size)]
     if jitter:
         zoom, colours = ((1 / (1 + amount), 1 + amount) for amount in JITTER.values())
         frame = min_size, min(max_size, min_size * 4 // 3)
         steps = [v2.ScaleJitter(frame[::-1], zoom), v2.RandomCrop(frame, pad_if_needed=True)]
         steps += [v2.ColorJitter(colours, colours, colours), v2.SanitizeBoundingBoxes()]
-    transforms = v2.Compose([v2.ToImage(), v2.RandomHorizontalFlip(), *steps])
+    return v2.Compose([v2.ToImage(), v2.RandomHorizontalFlip(), *steps])
+
+
+def torchvision_batches(folder, images, min_size, max_size, jitter):
+    transforms = torchvision_transforms(min_size, max_size, jitter)
     with contextlib.redirect_stdout(io.StringIO()):
         dataset = CocoDetection(folder, Path(folder) / "labels.json", transforms=transforms)
     dataset = wrap_dataset_for_transforms_v2(dataset, target_keys=("boxes", "labels"))
@@ -82,9 +86,8 @@ def torchvision_batches(folder, images, min_size, max_size, jitter):
 
 def tridet_batches(folder, images, min_size, max_size, jitter):
     split = load_dataset(folder).split()
-    loader = TrainLoader(
-        split, batch_size=BATCH, min_size=min_size, max_size=max_size, workers=1, **(JITTER if jitter else {})
-    )
+    sizes = {"batch_size": BATCH, "min_size": min_size, "max_size": max_size}
+    loader = TrainLoader(split, **sizes, workers=1, cache_gib=0, **(JITTER if jitter else {}))
     return lambda: loader.batches(0, math.ceil(images / BATCH))
 
 

@@ -35,10 +35,12 @@ def _first_tap(position: tl.tensor, source_side: tl.tensor, side: tl.tensor) -> 
 
     Distances count in steps of 1 / (2 * side) source pixels, so they are whole numbers, and exact in any image.
     """
-    centre = (2 * position + 1).to(tl.int64) * source_side
+    # A pixel a little past the centre, whatever the rounding. Both products may wrap, but their difference is right.
+    past = ((position + 0.5) * (source_side / side)).to(tl.int32) + 8
+    distance = (2 * past + 1) * side - (2 * position + 1) * source_side
     radius = 2 * tl.maximum(source_side, side)
-    first = tl.maximum(centre - radius + side, 0) // (2 * side)
-    return first.to(tl.int32), ((2 * first + 1) * side - centre).to(tl.int32)
+    steps_back = tl.minimum((distance + radius - 1) // (2 * side), past)
+    return past - steps_back, distance - 2 * side * steps_back
 
 
 @triton.jit
@@ -68,7 +70,7 @@ def _recoloured(red: tl.tensor, green: tl.tensor, blue: tl.tensor, row: tl.tuple
 def _resampled(pixels: tl.tensor, patch: tl.tensor, matrix: tl.tensor, y: tl.tensor, x: tl.tensor) -> tl.tuple:
     """The recoloured and resized window's red, green and blue, at rows `y` and columns `x` of its place."""
     window = pixels + 3 * tl.load(patch)
-    stride = tl.load(patch + 1)
+    row_bytes = 3 * tl.load(patch + 1).to(tl.int32)
     rows = tl.load(patch + 2).to(tl.int32)
     columns = tl.load(patch + 3).to(tl.int32)
     height = tl.load(patch + 6).to(tl.int32)
@@ -90,7 +92,7 @@ def _resampled(pixels: tl.tensor, patch: tl.tensor, matrix: tl.tensor, y: tl.ten
     blue_sum = total
     for down in range(_tap_count(rows, height)):
         row, row_weight = _tap(down, first_row, row_distance, rows, height)
-        line = window + 3 * stride * row
+        line = window + row.to(tl.int64) * row_bytes
         for across in range(column_taps):
             column, column_weight = _tap(across, first_column, column_distance, columns, width)
             pixel = line + 3 * column
@@ -130,8 +132,8 @@ def augment_images_kernel(
     block_left = tl.program_id(0) % blocks_across * COLUMNS
     y = block_top + tl.arange(0, ROWS)[:, None]
     x = block_left + tl.arange(0, COLUMNS)[None, :]
-    image_height = tl.load(image_sizes + 2 * image)
-    image_width = tl.load(image_sizes + 2 * image + 1)
+    image_height = tl.minimum(tl.maximum(tl.load(image_sizes + 2 * image), 0), height).to(tl.int32)
+    image_width = tl.minimum(tl.maximum(tl.load(image_sizes + 2 * image + 1), 0), width).to(tl.int32)
 
     red = tl.full((ROWS, COLUMNS), GREY, tl.float32)
     green = red
@@ -145,12 +147,13 @@ def augment_images_kernel(
         right = left + tl.load(patch + 7).to(tl.int32)
         meets_rows = (top < block_top + ROWS) & (block_top < tl.minimum(bottom, image_height))
         meets_columns = (left < block_left + COLUMNS) & (block_left < tl.minimum(right, image_width))
-        if meets_rows & meets_columns & _is_readable(patch, pixel_count):
-            new_red, new_green, new_blue = _resampled(pixels, patch, colours + index * 12, y - top, x - left)
-            covered = (y >= top) & (y < bottom) & (x >= left) & (x < right)
-            red = tl.where(covered, new_red, red)
-            green = tl.where(covered, new_green, green)
-            blue = tl.where(covered, new_blue, blue)
+        if meets_rows & meets_columns:
+            if _is_readable(patch, pixel_count):
+                new_red, new_green, new_blue = _resampled(pixels, patch, colours + index * 12, y - top, x - left)
+                covered = (y >= top) & (y < bottom) & (x >= left) & (x < right)
+                red = tl.where(covered, new_red, red)
+                green = tl.where(covered, new_green, green)
+                blue = tl.where(covered, new_blue, blue)
 
     inside = (y < image_height) & (x < image_width)
     target = batch + 3 * ((image * height + y) * width + x)
