@@ -123,6 +123,17 @@ def test_without_augmentation_training_sees_what_evaluation_does(photos, min_siz
         assert torch.equal(loaded.batch.images[..., : expected.shape[2], : expected.shape[3]], expected)
 
 
+def test_a_paused_run_of_version_0_2_goes_on_with_its_own_batches(photos):
+    """These are that version's values."""
+    options = {"min_size": (40, 48, 56), "max_size": 64, "scale_jitter": 0.4, "color_jitter": 0.25, "seed": 5}
+    [loaded] = TrainLoader(photos, batch_size=3, **options).batches(7, 8)
+    assert loaded.indices.tolist() == [2, 1, 3]
+    assert loaded.batch.image_sizes.tolist() == [[64, 49], [49, 64], [48, 64]]
+    expected = torch.zeros(3, 8, 4)
+    expected[::2, 0] = torch.tensor([[3.9192, 8.4615, 19.2727, 20], [47.6942, 4.8775, 51.5216, 7.8025]])
+    torch.testing.assert_close(loaded.batch.targets.boxes, expected, rtol=0, atol=1e-4)
+
+
 def test_a_kept_image_is_decoded_once_and_the_budget_decides(split, decoded):
     needed = 3 * split.sizes.prod(axis=1).sum() / 2**30
     kept = TrainLoader(split, **SIZES, **MOSAIC, cache_gib=needed, workers=2)

@@ -84,6 +84,15 @@ def test_samples_are_exact_far_into_a_long_window(kernels, device):
     assert_agree(augmented(pixels, patches, device, dtype=torch.float32), expected.float())
 
 
+@pytest.mark.slow
+def test_it_compiles_as_one_graph(backend, device):
+    table = torch.tensor([[[0, 12, 9, 12, 1, 2, 14, 20, 1]]])
+    tensors = noise(9, 12).view(-1, 3), table, UNCHANGED[None, None], torch.tensor([SIZE])
+    arguments = *(tensor.to(device) for tensor in tensors), SIZE
+    compiled = torch.compile(augment_images, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(*arguments), augment_images(*arguments))
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
