@@ -27,6 +27,7 @@ from tridet.ops.detections.nms import batched_nms, nms, padded_nms
 from tridet.ops.drop_in import mirror_submodules
 from tridet.ops.instances.keypoints import heatmaps_to_keypoints
 from tridet.ops.instances.paste_masks import paste_masks
+from tridet.ops.layers.batch_norm import batch_norm_act
 from tridet.ops.layers.gather_patches import gather_patches
 from tridet.ops.layers.normalize_images import normalize_images
 from tridet.ops.rois.multiscale_roi_module import MultiScaleRoIAlign
@@ -51,6 +52,7 @@ __all__ = [
     "SetConfig",
     "TaskAligned",
     "anchor_grid",
+    "batch_norm_act",
     "batched_nms",
     "box_iou",
     "cell_anchors",
