@@ -47,7 +47,7 @@ def real_layouts(folder):
 @pytest.mark.parametrize("block", BLOCKS, ids=lambda block: re.search(r"--out (\w+)", block)[1])
 def test_a_command_trains_and_scores_on_the_papers_splits(block, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(real_layouts(tmp_path))
-    for line in block.splitlines():
+    for line in filter(None, block.splitlines()):
         _, *words = shlex.split(line)
         status = main(words + SHORT if words[0] == "train" else words)
         out, notes = capsys.readouterr()

@@ -5,13 +5,14 @@ from __future__ import annotations
 import torch
 import triton
 import triton.language as tl
-from triton.language.target_info import cuda_capability_geq, is_cuda, is_hip
+from triton.language.target_info import cuda_capability_geq, is_cuda
 
 from tridet_kernels.primitives.levels import map_offset, pick
+from tridet_kernels.primitives.products import float32_product
 from tridet_kernels.rois.geometry import fitted_block
 from tridet_kernels.rois.samples import Sampling, cell_weights
 from tridet_kernels.rois.tiles import Step, Tile, add_bins, list_rois, lists_in, program_tile, tile_maps
-from tridet_kernels.runtime.launch import INTERPRETING, Gradients, cdiv, kernel
+from tridet_kernels.runtime.launch import Gradients, cdiv, kernel
 
 SIDE = tl.constexpr(8)
 
@@ -25,14 +26,6 @@ def _step_size(item_bytes: int, channels: int) -> int:
     return most if channels * item_bytes <= 256 else most // 2
 
 
-@triton.constexpr_function
-def _float32_product() -> str:
-    """All of these keep float32's precision. From sm_90 on, TF32 would have to transpose the gradient first."""
-    if is_hip() or INTERPRETING:
-        return "ieee"
-    return "bf16x6" if cuda_capability_geq(9, 0) else "tf32x3"
-
-
 @triton.jit
 def _add_step(total: tl.tensor, step: Step, tile: Tile, inputs: tl.tuple, RATIO: tl.constexpr) -> tl.tensor:
     """total [cells, channels] += weights [cells, bins] @ gradient [bins, channels]."""
@@ -44,7 +37,7 @@ def _add_step(total: tl.tensor, step: Step, tile: Tile, inputs: tl.tuple, RATIO:
     if gradient.shape[0] == 1:
         total += tl.where(weights > 0, weights * gradient.to(tl.float32), 0.0)
     elif gradient.dtype == tl.float32:
-        total = tl.dot(weights, gradient, total, input_precision=_float32_product())
+        total = tl.dot(weights, gradient, total, input_precision=float32_product())
     else:  # in two parts, as half precision would round the weights
         rounded = weights.to(gradient.dtype)
         total = tl.dot(rounded, gradient, total)
