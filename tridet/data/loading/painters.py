@@ -134,7 +134,7 @@ def _launched(
 ) -> LoadedBatch:
     """The batch on the device of `pixels`, in which each window has these [B, P] starts and strides."""
 
-    def sent(values: NDArray[np.generic]) -> Tensor:
+    def sent(values: object) -> Tensor:
         return host_tensor(values, pixels.is_cuda).to(pixels.device, non_blocking=True)
 
     patches = plan.patches
