@@ -142,7 +142,10 @@ def test_a_backbone_gives_the_maps_that_it_declares(name):
     config = models.ModelConfig(name=name, num_classes=1, backbone=name)
     options = BuildOptions(frozen_norm=False, norm_eps=1e-5, frozen_stages=0)
     with torch.device("meta"):
-        maps = config.body.build(options, range(len(config.body.strides)))(torch.empty(2, 3, 64, 128))
+        images, wanted = torch.empty(2, 3, 64, 128), range(len(config.body.strides))
+        maps = config.body.build(options, wanted)(images)
+        if config.body.is_vit:
+            maps = config.body.neck(wanted)(maps, images)
     shapes = [level.shape[1:] for level in (maps.values() if config.body.has_pyramid else [maps])]
     declared = zip(config.body.channels, config.body.strides, strict=True)
     assert shapes == [(channels, 64 // stride, 128 // stride) for channels, stride in declared]

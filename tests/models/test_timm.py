@@ -193,7 +193,7 @@ def test_examining_a_model_draws_no_random_number_and_works_in_any_mode(monkeypa
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("test_vit", {}, "needs maps at strides 8, 16 and 32, and timm/test_vit has them only at 16"),
+        ("eva02_tiny_patch14_224", {}, "needs maps at strides 8, 16 and 32, and timm/eva02.* has them only at 14"),
         ("efficientformerv2_s0", {}, "is made for one image size"),
         ("resnett18", {}, "no model 'resnett18'; try timm/resnet18"),
         ("hf-hub:timm/resnet18.a1_in1k", {}, "has no model"),

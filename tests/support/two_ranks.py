@@ -22,13 +22,17 @@ def change_in_one_step(model, batch, group):
 
 dist.init_process_group("gloo")
 rank, results = dist.get_rank(), {}
-for name, options in (("fcos_tiny", {}), ("faster_rcnn_tiny", EVERYTHING)):
+for name, options in (
+    ("fcos_tiny", {}),
+    ("fcos_tiny", {"backbone": "timm/test_vit"}),
+    ("faster_rcnn_tiny", EVERYTHING),
+):
     torch.manual_seed(0)
     model = toy.model(name, stock.CLASSES, frozen_norm=True, **options).double()
     images, targets = stock.batch("cpu", empty=True)
     own = Batch.from_lists([images[rank]], [targets[rank]], size=(64, 96))
     joint = change_in_one_step(model, Batch.from_lists(images, targets, size=(64, 96)), None)
-    results[name] = joint, change_in_one_step(model, own, dist.group.WORLD)
+    results[f"{name} on {model.config.backbone}"] = joint, change_in_one_step(model, own, dist.group.WORLD)
 if rank == 0:
     torch.save(results, Path(sys.argv[1]) / "steps.pt")
 dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""ImageNet weights for a detector's backbone."""
+"""Pretrained weights for a detector's backbone."""
 
 from __future__ import annotations
 

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from torch import nn
+from torch import Tensor, nn
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from tridet.models.backbones.backbone import BuildOptions
 from tridet.models.config import FCOSModelConfig, ModelConfig
+
+
+class BackboneWithNeck(BackboneWithFPN):
+    """The neck is apart from the body, since no pretraining sets it."""
+
+    def forward(self, x: Tensor) -> dict[str, Tensor]:
+        return self.fpn(self.neck(self.body(x), x))
 
 
 def make_backbone(config: ModelConfig) -> nn.Module:
@@ -17,8 +24,11 @@ def make_backbone(config: ModelConfig) -> nn.Module:
     if not config.body.has_pyramid:
         return body
     channels = [config.body.channels[index] for index in maps]
-    backbone = BackboneWithFPN(nn.Sequential(), {}, channels, config.fpn_channels)
+    kind = BackboneWithFPN if config.body.neck is None else BackboneWithNeck
+    backbone = kind(nn.Sequential(), {}, channels, config.fpn_channels)
     backbone.body = body  # the constructor would take only a body that runs its children in order
+    if config.body.neck is not None:
+        backbone.neck = config.body.neck(maps)
     if isinstance(config, FCOSModelConfig) and config.single_level:
         backbone.fpn.extra_blocks = None
         for index in range(1, len(maps)):  # the coarser levels only feed the top-down path

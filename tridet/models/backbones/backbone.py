@@ -26,9 +26,11 @@ class Backbone:
 
     # Takes the indices of the wanted maps. The module returns its only map, or a dict of those, finest first.
     build: Callable[[BuildOptions, Sequence[int]], nn.Module]
+    # For a module that gives one map: makes new layers that turn it and the images into the dict of the wanted maps
+    neck: Callable[[Sequence[int]], nn.Module] | None = None
     strides: tuple[int, ...]  # of each map that it can give
     channels: tuple[int, ...]  # likewise
-    # The Hugging Face repository of its ImageNet weights, or a function that fetches the classifier's state dict
+    # The Hugging Face repository of its pretrained weights, or a function that fetches the classifier's state dict
     weights: str | Callable[[], Mapping[str, Tensor]]
     classifier_key: Callable[[str], str] = str  # from a key of the module's state dict to the classifier's
     # Layers of Faster R-CNN's box head that start from the classifier's, and the names that those may have
@@ -42,3 +44,8 @@ class Backbone:
     @property
     def has_pyramid(self) -> bool:
         return len(self.strides) > 1
+
+    @property
+    def is_vit(self) -> bool:
+        """Whether it is a plain vision transformer, which is the only kind that needs a neck."""
+        return self.neck is not None

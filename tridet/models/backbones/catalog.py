@@ -55,6 +55,7 @@ BACKBONES = {
         box_head_weights={"fc6": ("pre_logits.fc1", "classifier.0"), "fc7": ("pre_logits.fc2", "classifier.3")},
         smallest_side=16,  # pooling rounds down, and must leave a cell
     ),
+    "dinov2_small": timm_models.plain_vit("vit_small_patch14_reg4_dinov2.lvd142m", width=384),
 }
 _from_timm: dict[str, Backbone] = {}  # not `functools.cache`, which torch.compile would look through
 

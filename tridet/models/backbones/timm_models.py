@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from tridet.models.backbones.backbone import Backbone, BuildOptions
+from tridet.models.backbones.vit import vit_backbone
 from tridet.runtime.torch_internals import BATCH_NORMS
 
 PREFIX = "timm/"
@@ -23,6 +24,7 @@ _STRIDES = (2, 4, 8, 16, 32)  # at which the stem and each of four stages end
 _NEEDED = (8, 16, 32)
 _TRIAL_SIZES = ((96, 160), (128, 64))  # no side of a map equals another, so its layout shows in its shape
 _SMALLEST = 32
+_VIT_MODULES = ("vision_transformer", "deit")  # where timm defines its plain ViTs
 _STEM_NAMES = ("stem", "patch_embed")  # for a model that has no map at stride 2
 
 
@@ -107,7 +109,26 @@ def examine(name: str) -> Backbone:
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
-        return _examine(name, published)
+        return _examine_vit(name, published) or _examine(name, published)
+
+
+def plain_vit(name: str, width: int, **declared: Any) -> Backbone:
+    """The backbone on timm's ViT of this name, whose tokens have `width` channels. This does not import timm."""
+    classifier = {"features_only": False}
+    return vit_backbone(partial(_create, name, classifier), width, partial(_download, name, classifier), **declared)
+
+
+def _examine_vit(name: str, published: Any) -> Backbone | None:
+    """The backbone, if the model is a `VisionTransformer` on square patches with a learned position embedding."""
+    timm = _import_timm()
+    if not timm.models.is_model_in_modules(name, _VIT_MODULES):
+        return None
+    with torch.device("meta"):
+        net = timm.create_model(name)
+    is_plain = type(net) is timm.models.VisionTransformer and type(net.patch_embed) is timm.layers.PatchEmbed
+    if not (is_plain and net.pos_embed is not None and isinstance(net.patch_embed.norm, nn.Identity)):
+        return None
+    return plain_vit(name, net.embed_dim, mean=tuple(published.mean), std=tuple(published.std))
 
 
 def _examine(name: str, published: Any) -> Backbone:
@@ -223,7 +244,7 @@ def _stages(net: nn.Module, feeding: Mapping[int, frozenset[str]]) -> tuple[froz
 
 
 def _create(name: str, options: Mapping[str, Any]) -> Any:
-    return _import_timm().create_model(name, features_only=True, **options)
+    return _import_timm().create_model(name, **{"features_only": True, **options})
 
 
 def _import_timm() -> Any:

@@ -87,7 +87,7 @@ def _download(name: str) -> Mapping[str, Tensor]:
         if cached.exists():
             raise OSError(f"cannot read {cached}, torchvision's copy of {name}: delete it to fetch it again") from error
         raise OSError(
-            f"could not download {name} from {weights.url} ({error}). Fetch that file elsewhere, and save it as {cached}"
+            f"could not download {name} from {weights.url} ({error}). Fetch it elsewhere, and save it as {cached}"
         ) from error
 
 

@@ -1,0 +1,121 @@
+"""timm's plain vision transformers as backbones, against the same models as timm runs them. Nothing is downloaded."""
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from timm.layers import resample_patch_embed
+from torch import nn
+
+from tests.support import stock, toy
+from tests.support.compare import losses_and_gradients
+from tridet import Batch, models
+from tridet.exporting import writing as exporting
+from tridet.models.backbones import cpu_attention
+from tridet.models.backbones.vit import ViTBody
+
+TINY = "timm/test_vit"  # six blocks of 64 channels
+KINDS = {
+    "class token": {},
+    "DINOv2": {"reg_tokens": 4, "no_embed_class": True, "init_values": 0.5, "patch_size": 14},
+    "placed registers": {"reg_tokens": 2},
+    "CLIP": {"pre_norm": True, "patch_size": 32},
+    "SigLIP": {"class_token": False, "global_pool": "avg", "patch_size": 8},
+}
+
+
+def transformer(patch_size=16, depth=4, **options):
+    net = timm.models.VisionTransformer(4 * patch_size, patch_size, embed_dim=16, depth=depth, num_heads=2, **options)
+    for parameter in net.parameters():
+        nn.init.normal_(parameter, std=0.2)
+    return net
+
+
+def detector(family="fcos_tiny", **options):
+    return toy.model(family, stock.CLASSES, backbone=TINY, **options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_the_body_gives_the_tokens_of_timms_model_with_patches_of_16(kind):
+    net = transformer(**KINDS[kind])
+    weights = net.state_dict()
+    weights["patch_embed.proj.weight"] = resample_patch_embed(weights["patch_embed.proj.weight"], [16, 16])
+    resampled = transformer(**KINDS[kind] | {"patch_size": 16})
+    resampled.load_state_dict(weights)
+    images = torch.randn(2, 3, 64, 64)
+    maps = resampled.forward_intermediates(images, intermediates_only=True)
+    expected = torch.cat([F.layer_norm(level.movedim(1, -1), [16]).movedim(-1, 1) for level in maps], dim=1)
+    torch.testing.assert_close(ViTBody(net, 0)(images), expected, rtol=1e-3, atol=1e-3)
+
+
+@torch.no_grad()
+def test_positions_are_stretched_over_a_larger_image_as_in_timm():
+    """timm antialiases, and so uses another cubic. Swapped axes would differ by over 1."""
+    net = transformer(dynamic_img_size=True)
+    images = torch.zeros(1, 3, 96, 160)
+    expected = F.layer_norm(net.forward_intermediates(images, 1, intermediates_only=True)[0].movedim(1, -1), [16])
+    assert (ViTBody(net, 0)(images)[:, -16:].movedim(1, -1) - expected).abs().mean() < 0.05
+
+
+@pytest.mark.parametrize(("stages", "first_block"), [(0, 0), (1, 0), (2, 2), (3, 4), (4, 6), (5, 8)])
+def test_a_stage_is_a_quarter_of_the_blocks(stages, first_block):
+    body = ViTBody(transformer(depth=8), stages)
+    trained = {".".join(name.split(".")[:2]) for name, value in body.named_parameters() if value.requires_grad}
+    embedding = set() if stages else {"cls_token", "patch_embed.proj"}
+    assert trained == embedding | {f"blocks.{block}" for block in range(first_block, 8)}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [("fcos_tiny", {}), ("fcos_tiny", {"single_level": 16}), ("faster_rcnn_tiny", {})], ids=str
+)
+def test_both_families_train_and_detect_at_any_size(family, options, device):
+    model = detector(family, **options).to(device, memory_format=torch.channels_last)
+    losses, gradients = losses_and_gradients(model, Batch.from_lists(*stock.batch(device)))
+    assert all(loss.isfinite() for loss in losses.values())
+    assert all(gradient is not None for gradient in gradients.values())
+    maps, size = model.features(Batch.from_lists([torch.rand(3, 1, 130, device=device)]))
+    assert [level.shape[3] for level in maps] == [-(-size[1] // stride) for stride in model.config.strides]
+    assert {*model.backbone.neck.parameters()} & {*model.hidden_weights()}
+
+
+def test_a_classifiers_file_loads_whole(tmp_path):
+    weights = timm.create_model("test_vit").state_dict()
+    save_file(weights, tmp_path / "vit.safetensors")
+    model = detector()
+    models.load_backbone(model, tmp_path / "vit.safetensors")
+    used = {key: value for key, value in weights.items() if not key.startswith(("norm.", "head."))}
+    torch.testing.assert_close(dict(model.backbone.body.state_dict()), used, rtol=0, atol=0)
+
+
+def test_the_default_backbone_declares_what_timm_does():
+    declared = models.configure("fcos_dinov2", 1)
+    examined = declared.with_options({"backbone": "timm/vit_small_patch14_reg4_dinov2.lvd142m"})
+    assert (declared.image_mean, declared.image_std) == (examined.image_mean, examined.image_std)
+
+
+def test_attention_by_heads_equals_pytorchs_and_leaves_options_to_it(monkeypatch):
+    inputs = [torch.randn(2, 3, 9, 8, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    for options in ({}, {"attn_mask": None, "dropout_p": 0.0}, {"is_causal": True}, {"attn_mask": torch.eye(9) > 0}):
+        expected = F.scaled_dot_product_attention(*inputs, **options)
+        with cpu_attention.fastest_attention(torch.empty(2, 9, 24, dtype=torch.bfloat16)):
+            actual = F.scaled_dot_product_attention(*inputs, **options)
+        torch.testing.assert_close(actual, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), inputs) for out in (actual, expected)))
+
+    calls = []
+    monkeypatch.setattr(cpu_attention, "_attention_by_heads", lambda *parts: calls.append(1) or parts[2])
+    with torch.autocast("cpu", torch.bfloat16):
+        ViTBody(transformer(), 0)(torch.zeros(1, 3, 32, 32))
+    assert len(calls) == 4
+
+
+@pytest.mark.slow
+def test_export_for_any_size(tmp_path):
+    """`export` compares the file's detections with the model's, on a wide, a tall and a square image."""
+    pytest.importorskip("onnxscript")
+    shape = (1, 64, 96) if torch.__version__ < exporting.ANY_SIZE_NEEDS else None
+    model = detector(min_size=64, max_size=128, single_level=8)
+    nn.init.normal_(model.head.classification_head.cls_logits.weight, std=0.1)
+    assert models.export(model, tmp_path / "model.onnx", fixed_shape=shape, score_threshold=0.0) > 0
