@@ -43,7 +43,7 @@ def scattered(side, images=6, **fields):
 
 def test_the_input_size_is_the_smallest_that_reaches_the_objects(tmp_path):
     dataset = load_dataset(photos(tmp_path, scattered(40)))
-    config = models.configure(models.DEFAULT_MODEL, 2)
+    config = models.configure("fcos_tiny", 2)
 
     def recall(sized):
         sizes = {"min_size": sized.min_size, "max_size": sized.max_size}
@@ -55,7 +55,7 @@ def test_the_input_size_is_the_smallest_that_reaches_the_objects(tmp_path):
 
 
 def test_the_input_size_stays_for_large_objects_and_grows_for_a_rare_small_class(tmp_path):
-    config = models.configure(models.DEFAULT_MODEL, 2)
+    config = models.configure("fcos_tiny", 2)
     large = scattered(600, images=30)
     assert choose_input_size(load_dataset(photos(tmp_path, large)), config) == (240, 320, 1, True, None)
     mixed = load_dataset(photos(tmp_path, large + scattered(30, images=1, category_id=2)))
@@ -63,7 +63,7 @@ def test_the_input_size_stays_for_large_objects_and_grows_for_a_rare_small_class
 
 
 def test_no_size_within_reason_reaches_specks(tmp_path):
-    size = choose_input_size(load_dataset(photos(tmp_path, scattered(6, 2))), models.configure(models.DEFAULT_MODEL, 2))
+    size = choose_input_size(load_dataset(photos(tmp_path, scattered(6, 2))), models.configure("fcos_tiny", 2))
     assert (size.enough, "--min-size" in size.note) == (False, True)
 
 
@@ -71,7 +71,7 @@ def test_the_command_takes_trains_model_and_size_and_says_what_it_read(tmp_path,
     data = photos(tmp_path, scattered(40))
     main(["analyze", "--data", str(data), "--json"])
     found = json.loads(capsys.readouterr().out)
-    size = choose_input_size(load_dataset(data), models.configure(models.DEFAULT_MODEL, 2, preset="task_aligned"))
+    size = choose_input_size(load_dataset(data), models.configure("fcos_dinov2", 2, preset="task_aligned"), None, 24)
     assert found["preset"] == "task_aligned"
     assert (found["model"], found["min_size"], found["max_size"]) == (models.DEFAULT_MODEL, *size[:2])
     assert found["sources"] == {"train": [str(data / "labels.json")]}
@@ -95,7 +95,7 @@ def test_crowds_and_difficult_boxes_are_not_counted_as_objects(tmp_path):
 def test_duplicates_do_not_raise_the_input_size(tmp_path):
     pair_and_a_small_box = [[500, 500, 900, 900], [500, 500, 900, 890], [2000, 2000, 150, 150]]
     dataset = load_dataset(photos(tmp_path, [pair_and_a_small_box]))
-    assert choose_input_size(dataset, models.configure(models.DEFAULT_MODEL, 2)) == (240, 320, 1, True, None)
+    assert choose_input_size(dataset, models.configure("fcos_tiny", 2)) == (240, 320, 1, True, None)
 
 
 def analyzed(capsys, *arguments):

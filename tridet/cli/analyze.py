@@ -47,7 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     sizes = {name: size for name in ("min_size", "max_size") if (size := getattr(arguments, name)) is not None}
-    preset = arguments.preset or training.configure(model=arguments.model).preset
+    recipe = training.configure(model=arguments.model)
+    preset = arguments.preset or recipe.preset
     config = models.configure(arguments.model, 1, preset=preset, **sizes)
     if arguments.single_level is not None and arguments.single_level < 1:
         raise ValueError(f"--single-level takes a stride in pixels, such as 16, got {arguments.single_level}")
@@ -60,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     notes = list(dataset.notes)
     if arguments.min_size is None:
-        size = choose_input_size(dataset, config, arguments.max_size)
+        size = choose_input_size(dataset, config, arguments.max_size, recipe.object_size)
         config = config.with_size(size.min_size, size.max_size)
         notes += [size.note] if size.note else []
     reporter = Reporter()

@@ -15,12 +15,15 @@ from tridet.models.presets import preset_fields
 from tridet.models.pretrained import Pretrained, load_backbone
 from tridet.runtime.settings import checked
 
-DEFAULT_MODEL = "fcos_tiny"
+DEFAULT_MODEL = "fcos_dinov2"
 DEFAULT_PRESET = "improved"
 
 _TINY: dict[str, Any] = {"backbone": "resnet18", "fpn_channels": 64, "min_size": 240, "max_size": 320}
 _VARIANTS = (
     FCOSModelConfig(name="fcos_tiny", num_classes=1, **_TINY),
+    FCOSModelConfig(
+        name="fcos_dinov2", num_classes=1, backbone="dinov2_small", fpn_channels=64, min_size=256, max_size=384
+    ),
     FCOSModelConfig(name="fcos_resnet50", num_classes=1),
     FCOSModelConfig(name="fcos_resnet101", num_classes=1, backbone="resnet101"),
     FCOSModelConfig(name="fcos_resnext101_64x4d", num_classes=1, backbone="resnext101_64x4d"),
@@ -92,7 +95,7 @@ def build(
 
     Args:
         num_classes: Labels run from 0 to `num_classes - 1`. Background is not counted.
-        pretrained_backbone: True downloads ImageNet weights, and a path reads them. Either freezes batch norm, the
+        pretrained_backbone: True downloads pretrained weights, and a path reads them. Either freezes batch norm, the
             stem and the first stage, unless `frozen_norm` and `frozen_stages` say otherwise.
         preset: For FCOS: "improved" (the default), "paper", "torchvision", "task_aligned", "atss" or "dynamic_k".
         overrides: Fields of the model's config. A dict changes some fields of `fcos`, `dense`, `rpn` or `roi`.

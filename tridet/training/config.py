@@ -32,17 +32,19 @@ def _setting(default: Any, help: str, *, free: bool = False, **limits: float) ->
 
 @dataclass(frozen=True)
 class TrainConfig:
-    """The defaults are the `small` recipe."""
+    """The defaults are the `small` recipe of `fcos_tiny`. `configure` gives those that `train` would use."""
 
     # What to train
     data: tuple[str, ...] = _setting((), "a data set's folder or annotation file; several are joined", free=True)
-    model: str = _setting(models.DEFAULT_MODEL, "the detector")
+    model: str = _setting("fcos_tiny", f"the detector (default: {models.DEFAULT_MODEL}, or with --backbone fcos_tiny)")
     out: str | None = _setting(None, "the run's folder (default: runs/MODEL)", free=True)
-    recipe: Literal["small", "paper", "alternating", "paper_alternating"] = _setting(
-        "small", "where the defaults below come from"
+    recipe: Literal["small", "accurate", "paper", "alternating", "paper_alternating"] = _setting(
+        "small", "where the other defaults come from (default: small, or accurate on a GPU if no model is chosen)"
     )
     preset: str | None = _setting(None, f"FCOS's rules: {', '.join(PRESETS)} (default: the recipe's)")
-    backbone: str = _setting("imagenet", "first weights (imagenet, random, a file), or resnet34, timm/NAME, ...")
+    backbone: str = _setting(
+        "imagenet", "first weights (imagenet: any pretrained; random; a file), or resnet34, timm/NAME, ..."
+    )
     init: str | None = _setting(None, "a checkpoint or torchvision detector (name or file) to fine-tune")
     model_options: dict[str, Any] = field(
         default_factory=dict, metadata={"help": "fields of the model's config, as in fcos.center_radius=2.5"}
@@ -54,22 +56,28 @@ class TrainConfig:
     skip_unreadable: bool = _setting(False, "go on without images that are missing or cannot be read", free=True)
     min_size: int | None = _setting(None, "images' short side (default: one that reaches the objects)", ge=32)
     max_size: int | None = _setting(None, "the limit on their long side (default: it follows the short side)", ge=32)
+    object_size: int = _setting(0, "raise the default size until each class's median object has this side", ge=0)
     tile_size: int | None = _setting(None, "train on crops of this many pixels; 0 for none (default: if needed)", ge=0)
     train_sizes: tuple[int, ...] = _setting((), "short sides to draw from, for multi-scale training", ge=32)
     flip: bool = _setting(True, "mirror half of the images")
     scale_jitter: float = _setting(0.4, "zoom in or out by a factor of up to 1 plus this", ge=0, le=MOST_JITTER)
     color_jitter: float = _setting(0.25, "likewise for brightness, contrast and saturation", ge=0, le=MOST_JITTER)
+    mosaic: float = _setting(0.0, "the share of samples that are made of parts of four images", ge=0, le=1)
+    mosaic_until: float = _setting(0.85, "the fraction of the run after which there are no mosaics", ge=0, le=1)
     val_fraction: float = _setting(0.1, "the share of images to hold out if there is no validation split", gt=0, lt=1)
     seed: int = _setting(0, "decides the first weights, the held-out images and the batches", ge=0, lt=2**63)
     # Schedule
     epochs: int | None = _setting(None, f"(default: {DEFAULT_EPOCHS}, or {DEFAULT_STEPS} steps if that is more)", ge=1)
     steps: int | None = _setting(None, "the length in optimiser steps, in place of epochs", ge=1)
+    min_steps: int | None = _setting(None, "add epochs until the run has this many steps", ge=0)
     batch_size: int = _setting(4, "images per optimiser step, over all processes", ge=1)
     accumulate: int = _setting(1, "split each process's batch into this many passes, to save memory", ge=1)
     lr: float = _setting(1e-3, "the peak learning rate", ge=0)
     warmup_steps: int = _setting(50, "at most a third of the run is used", ge=0)
     warmup: Literal["linear", "constant"] = _setting("linear", "rise from zero, or stay at a third of the rate")
-    decay: Literal["cosine", "steps"] = _setting("cosine", "fall smoothly to zero, or tenfold at each of decay_at")
+    decay: Literal["cosine", "linear", "steps"] = _setting(
+        "cosine", "fall smoothly to zero; do so in a line, over the last 60 percent; or tenfold at each of decay_at"
+    )
     decay_at: tuple[float, ...] = _setting((2 / 3, 8 / 9), "fractions of the run", ge=0, le=1)
     keep: Literal["best", "last"] = _setting("best", "the model with the best validation AP, or the last one")
     patience: int | None = _setting(None, "stop once AP has not risen for this many epochs", ge=1, free=True)
@@ -77,6 +85,7 @@ class TrainConfig:
     optimizer: Literal["muon", "adamw", "sgd"] = _setting(
         "muon", "lr defaults to 0.0006 with adamw; with sgd, to 0.01, and weight_decay to 0.0001"
     )
+    muon_lr_factor: float = _setting(2.0, "the rate of the layers that Muon trains, relative to lr", ge=0)
     momentum: float = _setting(0.9, "the momentum, which is AdamW's first beta", ge=0, lt=1)
     weight_decay: float = _setting(0.05, "of the weights", ge=0)
     bias_decay: bool = _setting(False, "decay the biases too")
@@ -92,6 +101,9 @@ class TrainConfig:
     # How to run
     device: str = _setting("auto", "cpu, cuda, cuda:N or mps; auto takes a CUDA GPU if there is one", free=True)
     workers: int | None = _setting(None, "threads that decode images (default: up to 4 per GPU)", ge=0, free=True)
+    cache_gib: float | None = _setting(
+        None, "keep decoded images if they fit in this (default: a tenth of a GPU, or 2 GiB)", ge=0, free=True
+    )
     compile: bool = _setting(False, "compile the model with torch.compile", free=True)
     capture: bool | None = _setting(None, "replay steps as CUDA graphs (default: where that is safe)", free=True)
     log_every: int = _setting(10, "steps between lines of the log", ge=1, free=True)
@@ -132,7 +144,10 @@ class TrainConfig:
 
     def length(self, steps_per_epoch: int) -> int:
         """Optimiser steps: of the run, or of each stage of an alternating one."""
-        epochs = self.epochs or max(DEFAULT_EPOCHS, math.ceil(DEFAULT_STEPS / steps_per_epoch))
+        min_steps = self.min_steps
+        if min_steps is None:
+            min_steps = 0 if self.epochs else DEFAULT_STEPS
+        epochs = max(self.epochs or DEFAULT_EPOCHS, math.ceil(min_steps / steps_per_epoch))
         return self.steps or epochs * steps_per_epoch
 
     def to_dict(self) -> dict[str, Any]:

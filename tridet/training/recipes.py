@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import torch
+
 from tridet import models
+from tridet.models.backbones.catalog import find_backbone, is_backbone_name
 from tridet.models.building import DEFAULT_PRESET
 from tridet.models.config import sets_fcos_rule
 from tridet.models.presets import DENSE_PRESETS
-from tridet.runtime.settings import replaced
+from tridet.runtime.settings import merged, replaced
 from tridet.training.config import TrainConfig, checked_settings
 
+_ACCURATE_MEMORY = 7 * 2**30  # in bytes. A card that is sold as 8 GB reports a little less.
 _OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adamw": {"lr": 6e-4, "weight_decay": 0.05, "bias_decay": False},
     "muon": {name: getattr(TrainConfig, name) for name in ("lr", "weight_decay", "bias_decay")},
@@ -21,8 +26,23 @@ _OPTIMIZERS: dict[str, dict[str, Any]] = {
 
 
 def small(model: str) -> TrainConfig:
-    """For hundreds to thousands of images, on one device."""
-    return TrainConfig(model=model, preset="task_aligned" if models.configure(model, 1).family == "fcos" else None)
+    """For hundreds to thousands of images, quickly, even on a CPU. A vision transformer stays frozen."""
+    architecture = models.configure(model, 1)
+    config = TrainConfig(model=model, preset="task_aligned" if architecture.family == "fcos" else None)
+    if not architecture.body.is_vit:
+        return config
+    config = replace(config, model_options={"frozen_stages": 5, "fcos": {"nms_threshold": 0.6}}, object_size=24)
+    config = replace(config, lr=2e-3, muon_lr_factor=3.0, warmup_steps=30, decay="linear")
+    return replace(config, epochs=8, min_steps=600, evaluations=2)
+
+
+def accurate(model: str) -> TrainConfig:
+    """For a few minutes on a GPU: larger images, a longer run, and a backbone that trains."""
+    config = replace(small(model), recipe="accurate", object_size=30, mosaic=0.5, mosaic_until=0.7)
+    config = replace(config, epochs=36, min_steps=3000, evaluations=10)
+    if not models.configure(model, 1).body.is_vit:
+        return config
+    return replace(config, model_options=config.model_options | {"frozen_stages": 3}, backbone_lr_factor=0.05)
 
 
 def paper(model: str) -> TrainConfig:
@@ -52,7 +72,7 @@ def paper_alternating(model: str) -> TrainConfig:
 
 
 RECIPES: dict[str, Callable[[str], TrainConfig]] = {
-    recipe.__name__: recipe for recipe in (small, paper, alternating, paper_alternating)
+    recipe.__name__: recipe for recipe in (small, accurate, paper, alternating, paper_alternating)
 }
 
 
@@ -63,18 +83,62 @@ def configure(**settings: Any) -> TrainConfig:
 
 def from_recipe(settings: Mapping[str, Any]) -> TrainConfig:
     """`configure`, for settings that have been checked."""
-    config = RECIPES[settings.get("recipe", TrainConfig.recipe)](settings.get("model", TrainConfig.model))
+    config = RECIPES[settings.get("recipe", TrainConfig.recipe)](settings.get("model") or default_model(settings))
     if settings.get("optimizer", config.optimizer) != config.optimizer:
         config = changed(config, _OPTIMIZERS[settings["optimizer"]])
+    options = settings.get("model_options", {})
     if settings.get("init"):  # which brings its own conventions
-        config = replace(config, preset=None)
-    elif config.preset in DENSE_PRESETS and sets_fcos_rule(settings.get("model_options", {})):
+        freezing = {name: value for name, value in config.model_options.items() if name == "frozen_stages"}
+        config = replace(config, preset=None, model_options=freezing)
+    elif config.preset in DENSE_PRESETS and sets_fcos_rule(options):
         config = replace(config, preset=DEFAULT_PRESET)
-    return changed(config, settings)
+    if config.model_options and not _keeps_pretrained_vit(settings):  # no other backbone can do without training
+        config = replace(config, model_options={}, backbone_lr_factor=None)
+    return changed(config, {**settings, "model_options": merged(config.model_options, options)})
+
+
+def default_model(settings: Mapping[str, Any]) -> str:
+    """The model of a run that names none and has no `init`."""
+    recipe = settings.get("recipe", TrainConfig.recipe)
+    takes_default = recipe == "accurate" or (recipe == "small" and not _chooses_backbone(settings))
+    return models.DEFAULT_MODEL if takes_default else TrainConfig.model
+
+
+def suited_to(device: torch.device, settings: Mapping[str, Any]) -> TrainConfig:
+    """`from_recipe`, with the recipe and the precision that suit this device, unless the settings choose them."""
+    chooses_model = settings.get("model") or settings.get("init") or _chooses_backbone(settings)
+    if not chooses_model and _gpu_memory(device) >= _ACCURATE_MEMORY:
+        settings = {"recipe": "accurate", **settings}
+    config = from_recipe(settings)
+    if config.model == models.DEFAULT_MODEL and "precision" not in settings and _is_bfloat16_cpu(device):
+        return replace(config, precision="bf16")
+    return config
 
 
 def changed(config: TrainConfig, settings: Mapping[str, Any]) -> TrainConfig:
-    """`config` with these settings. A length in epochs replaces one in steps, and the reverse."""
+    """`config` with these settings. A length in epochs or in steps replaces the whole of its own."""
     if settings.get("epochs") is not None or settings.get("steps") is not None:
-        config = replace(config, epochs=None, steps=None)
+        config = replace(config, epochs=None, steps=None, min_steps=None)
     return replaced(config, settings)
+
+
+def _chooses_backbone(settings: Mapping[str, Any]) -> bool:
+    return "backbone" in settings or "backbone" in settings.get("model_options", {})
+
+
+def _keeps_pretrained_vit(settings: Mapping[str, Any]) -> bool:
+    """Whether a model on a pretrained vision transformer still has one, with these settings."""
+    backbone = settings.get("backbone", TrainConfig.backbone)
+    name = settings.get("model_options", {}).get("backbone", backbone)
+    is_architecture = is_backbone_name(name) and not Path(name).is_file()
+    return backbone != "random" and (not is_architecture or find_backbone(name).is_vit)
+
+
+def _gpu_memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+
+
+def _is_bfloat16_cpu(device: torch.device) -> bool:
+    """Whether it is a CPU with instructions for bfloat16. A PyTorch that cannot tell keeps float32."""
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    return device.type == "cpu" and any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))

@@ -22,9 +22,10 @@ from tridet.runtime.backend import uses_triton
 from tridet.runtime.devices import choose_device, default_workers, device_of
 from tridet.runtime.distributed import Ranks, joined
 from tridet.runtime.reporter import Reporter
+from tridet.runtime.settings import merged
 from tridet.training.config import TrainConfig, checked_settings
 from tridet.training.loop import train_stage
-from tridet.training.recipes import changed, from_recipe
+from tridet.training.recipes import changed, default_model, suited_to
 from tridet.training.run.checkpointer import Checkpointer
 from tridet.training.run.first_model import first_model, requested_config
 from tridet.training.run.folder import RunFolder
@@ -35,7 +36,7 @@ from tridet.training.run.validation import Validator
 from tridet.training.state import TrainState
 
 _FEW_STEPS = 100
-_AUGMENTATIONS = ("flip", "scale_jitter", "color_jitter")
+_AUGMENTATIONS = ("flip", "scale_jitter", "color_jitter", "mosaic")
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,9 @@ def train(
         config = _resumed_config(recorded, settings, transforms, out.path) if resume and recorded else None
         init = settings.get("init") if config is None else config.init
         source = saved or (ranks.on_first(partial(read_starting_point, init)) if init else None)
-        config = _runnable(config or from_recipe(inherited_settings(settings, source) | settings), ranks, device)
+        if config is None:
+            config = ranks.on_first(partial(suited_to, device, inherited_settings(settings, source) | settings))
+        config = _runnable(replace(config, device=str(device)), ranks, device)
         if saved is None:
             requested_config(config, source)  # raises now, not after the data is read
 
@@ -100,6 +103,7 @@ def train(
 
         pipeline = None if transforms is None else describe_pipeline(transforms)
         state = TrainState(config, model, loader, ranks, reporter)
+        loader.mosaic_until = round(config.mosaic_until * state.steps)
         log = RunLog(state, folder, callback)
         validator = Validator(state, data.val, log)
         checkpointer = Checkpointer(state, validator, log, data.record | {"transforms": pipeline})
@@ -129,7 +133,7 @@ def _default_out(settings: Mapping[str, Any]) -> Path:
     """runs/MODEL. This downloads nothing."""
     init = settings.get("init")
     name = settings.get("model") or (init and (TORCHVISION.get(init) or read_starting_point(init).config.name))
-    return Path("runs", name or TrainConfig.model)
+    return Path("runs", name or default_model(settings))
 
 
 def _resumed_config(
@@ -142,7 +146,8 @@ def _resumed_config(
             f"cannot resume {out} with other transforms: give tridet.train the same ones again, which were {pipeline}"
         )
     before = TrainConfig.from_record(recorded)
-    config = changed(before, settings)
+    options = merged(before.model_options, settings.get("model_options", {}))  # the recipe may have set some
+    config = changed(before, {**settings, "model_options": options})
     if names := before.differences(config):
         causes = "; ".join(f"{name} was {getattr(before, name)} and is now {getattr(config, name)}" for name in names)
         raise ValueError(
@@ -161,8 +166,8 @@ def _runnable(config: TrainConfig, ranks: Ranks, device: torch.device) -> TrainC
             f"batch_size counts all the images of a step, so it must be a multiple of {ranks.size * config.accumulate}"
             f" ({ranks.size} processes times accumulate {config.accumulate}), got {config.batch_size}"
         )
-    if config.capture and (device.type != "cuda" or ranks.size > 1):
-        raise ValueError(f"capture needs one process on a CUDA GPU, not {ranks.size} on {device.type}")
+    if config.capture and device.type != "cuda":
+        raise ValueError(f"capture needs a CUDA GPU, not {device.type}")
     return replace(config, data=tuple(os.path.abspath(os.path.expanduser(path)) for path in config.data))
 
 
@@ -179,12 +184,15 @@ def _loader(
         flip=config.flip,
         scale_jitter=config.scale_jitter,
         color_jitter=config.color_jitter,
+        mosaic=config.mosaic,
         transforms=transforms,
         seed=config.seed,
         rank=ranks.rank,
         world_size=ranks.size,
         workers=default_workers(device) if config.workers is None else config.workers,
         pin_memory=device.type == "cuda",
+        device=device,
+        cache_gib=config.cache_gib,
     )
 
 
@@ -201,13 +209,14 @@ def _announce(state: TrainState, val: Split, folder: RunFolder, out: RunFolder) 
     place = state.device if state.ranks.size == 1 else f"{state.ranks.size} x {state.device.type}"
     kernels = "Triton kernels" if uses_triton(torch.empty(0, device=state.device)) else "PyTorch ops"
     reporter.say(
-        f"On {place} with {kernels}: {model.num_classes} classes, {len(state.loader.split)} training and "
-        f"{len(val)} validation images, {state.steps} steps of {config.batch_size}"
-        + (f", {state.step} of them done" if state.step else "")
+        f"The {config.recipe} recipe, on {place} with {kernels}: {model.num_classes} classes, "
+        f"{len(state.loader.split)} training and {len(val)} validation images, "
+        f"{state.steps} steps of {config.batch_size}" + (f", {state.step} of them done" if state.step else "")
     )
+    reporter.say(state.loader.describe())
     if state.ended and state.step < state.steps:
         reporter.notes([f"this run has stopped early; to train on, start a new one with --init {folder.path}"])
-    if config.decay == "cosine" and config.decay_at != TrainConfig.decay_at:
+    if config.decay != "steps" and config.decay_at != TrainConfig.decay_at:
         reporter.notes(["--decay-at has no effect without --decay steps"])
     if state.steps < _FEW_STEPS:
         reporter.notes(["a detector needs a few hundred steps to learn; raise --epochs, or leave it out"])

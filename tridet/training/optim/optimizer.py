@@ -16,7 +16,7 @@ from tridet.runtime.torch_internals import foreach_lerp_
 from tridet.training.config import SLOW_BACKBONE, TrainConfig
 from tridet.training.optim.muon import MuonWithAdamW
 
-_MUON_RATE = 2.0  # relative to AdamW's
+_LINEAR_DECAY = 0.6  # the last part of a run, over which the rate falls
 _SECOND_BETA = {"adamw": 0.999, "muon": 0.99}  # the lower one forgets the first steps' large gradients sooner
 
 
@@ -50,7 +50,7 @@ def _parameter_groups(model: nn.Module, config: TrainConfig) -> list[dict[str, A
     hidden = set(model.hidden_weights()) if config.optimizer == "muon" and isinstance(model, Detector) else set()
     groups: dict[tuple[float, float, bool], list[Tensor]] = {}
     for name, parameter in model.named_parameters():
-        factor = _MUON_RATE if parameter in hidden else backbone_factors.get(parameter, 1.0)
+        factor = config.muon_lr_factor if parameter in hidden else backbone_factors.get(parameter, 1.0)
         decay = config.weight_decay
         if name.endswith("bias"):
             factor *= config.bias_lr_factor
@@ -98,6 +98,8 @@ def learning_rate(config: TrainConfig, step: int, steps: int) -> float:
         warmup = 1 / 3 if config.warmup == "constant" else (step + 1) / warmup_steps
     if config.decay == "cosine":
         return config.lr * warmup * (1 + math.cos(math.pi * step / steps)) / 2
+    if config.decay == "linear":
+        return config.lr * warmup * min(1, (1 - step / steps) / _LINEAR_DECAY)
     return config.lr * warmup * 0.1 ** sum(step >= round(fraction * steps) for fraction in config.decay_at)
 
 

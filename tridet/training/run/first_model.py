@@ -56,7 +56,7 @@ def first_model(
     model_config = replace(requested_config(config, source, train.most_objects()), num_classes=len(dataset.classes))
     given = _given_sizes(config)
     if not ("min_size" in given or config.train_sizes):
-        size = choose_input_size(dataset, model_config, given.get("max_size"))
+        size = choose_input_size(dataset, model_config, given.get("max_size"), config.object_size)
         if not size.enough:
             raise ValueError(size.note)
         reporter.notes([size.note] if size.note else [])

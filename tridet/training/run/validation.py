@@ -13,8 +13,6 @@ from tridet.inference.scoring import Evaluation, evaluate_model, rpn_recall
 from tridet.training.run.log import RunLog
 from tridet.training.state import TrainState
 
-_EVALUATIONS = 20  # per stage at most, by default
-
 
 @dataclass
 class Selection:
@@ -35,7 +33,7 @@ class Validator:
         self.selection = Selection(**{"labels": val.fingerprint()} | (state.model.run or {}).get("selection", {}))
         self.evaluation: Evaluation | None = None  # of the kept model
         self.best_weights = self._copy_if_best_is_kept() if self.selection.ap >= 0 else None
-        usual_epochs = 1 if config.patience else math.ceil(state.stage_steps / per_epoch / _EVALUATIONS)
+        usual_epochs = 1 if config.patience else math.ceil(state.stage_steps / per_epoch / config.evaluations)
         self._interval = per_epoch * (config.eval_every or usual_epochs)
         self._options: dict[str, Any] = {"ranks": state.ranks, "precision": config.precision, "workers": config.workers}
         self._options["batch_size"] = state.loader.batch_size // config.accumulate

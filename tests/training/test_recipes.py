@@ -1,0 +1,110 @@
+"""Which recipe, model and precision a run takes, and runs of the default model."""
+
+from types import SimpleNamespace
+
+import pytest
+import timm
+import torch
+
+from tests.support.datasets import coco_of, each, write
+from tridet import models
+from tridet.data import load_dataset
+from tridet.evaluation import choose_input_size
+from tridet.models.backbones import catalog
+from tridet.models.backbones.vit import vit_backbone
+from tridet.training import TrainConfig, configure, train
+from tridet.training.optim.optimizer import learning_rate
+from tridet.training.recipes import suited_to
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+
+
+@pytest.mark.parametrize(
+    ("gib", "given", "recipe", "model"),
+    [
+        (7.8, {}, "accurate", "fcos_dinov2"),
+        (7.8, {"epochs": 3}, "accurate", "fcos_dinov2"),
+        (4, {}, "small", "fcos_dinov2"),
+        (80, {"recipe": "small"}, "small", "fcos_dinov2"),
+        (80, {"recipe": "paper"}, "paper", "fcos_tiny"),
+        (80, {"model": "fcos_resnet50"}, "small", "fcos_resnet50"),
+        (80, {"model": "fcos_tiny", "init": "run"}, "small", "fcos_tiny"),
+        (80, {"backbone": "random"}, "small", "fcos_tiny"),
+        (80, {"model_options": {"backbone": "resnet34"}}, "small", "fcos_tiny"),
+        (4, {"recipe": "accurate", "backbone": "resnet34"}, "accurate", "fcos_dinov2"),
+    ],
+    ids=str,
+)
+def test_a_gpu_with_the_memory_takes_the_accurate_recipe(gib, given, recipe, model, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=gib * 2**30))
+    config = suited_to(GPU, given)
+    assert (config.recipe, config.model, config.precision) == (recipe, model, "auto")
+
+
+@pytest.mark.parametrize(("native", "precision"), [(True, "bf16"), (False, "auto")])
+def test_the_default_model_takes_bfloat16_on_a_cpu_that_has_it(native, precision, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native}, raising=False)
+    assert (suited_to(CPU, {}).recipe, suited_to(CPU, {}).precision) == ("small", precision)
+    assert suited_to(CPU, {"precision": "fp32"}).precision == "fp32"
+    assert suited_to(CPU, {"model": "fcos_tiny"}) == TrainConfig(preset="task_aligned")
+
+
+def test_only_the_models_own_pretrained_backbone_is_frozen():
+    assert configure(model_options={"tower_depth": 1}).model_options.items() >= {
+        ("frozen_stages", 5),
+        ("tower_depth", 1),
+    }
+    assert configure(model_options={"frozen_stages": 4}).model_options["frozen_stages"] == 4
+    assert configure(model="fcos_dinov2", backbone="timm/test_vit").model_options["frozen_stages"] == 5
+    assert configure(model="fcos_dinov2", init="run").model_options == {"frozen_stages": 5}
+    for backbone in ("random", "resnet34"):
+        assert "frozen_stages" not in configure(model="fcos_dinov2", backbone=backbone).model_options
+
+
+def test_a_given_length_replaces_the_recipes():
+    assert TrainConfig(epochs=2, min_steps=25).length(10) == 30
+    assert configure().length(1) == configure().min_steps
+    assert (configure(epochs=2).length(10), configure(steps=7).length(10)) == (20, 7)
+
+
+def test_linear_decay_holds_the_rate_and_then_falls_to_zero():
+    config = TrainConfig(lr=3, decay="linear", warmup_steps=0)
+    assert [learning_rate(config, step, 10) for step in (0, 4, 5, 9)] == pytest.approx([3, 3, 2.5, 0.5])
+
+
+@pytest.mark.parametrize(("side", "expected"), [(20, 256), (3.1, 320), (1.5, 384)])
+def test_the_size_follows_the_median_object_up_to_a_limit(side, expected, tmp_path):
+    """The images' short side is 40."""
+    boxes = [[2 + 3 * step, 3 + step, side, side] for step in range(10)]
+    data = load_dataset(write(tmp_path, each("12", "{}.jpg") | {"labels.json": coco_of([boxes, boxes])}))
+    config = models.configure("fcos_dinov2", 1, preset="task_aligned")
+    assert choose_input_size(data, config, max_size=2000, object_size=24).min_size == expected
+
+
+@pytest.fixture
+def tiny_dinov2(monkeypatch):
+    def create():
+        return timm.models.VisionTransformer(28, 14, embed_dim=16, depth=4, num_heads=2, reg_tokens=4)
+
+    monkeypatch.setitem(catalog.BACKBONES, "dinov2_small", vit_backbone(create, 16, create().state_dict))
+    return catalog.BACKBONES["dinov2_small"].weights()
+
+
+@pytest.mark.parametrize("recipe", ["small", "accurate"])
+def test_a_default_run_resumes_exactly(recipe, settings, tiny_dinov2, tmp_path, capsys):
+    del settings["model"], settings["backbone"]
+    settings |= {
+        "recipe": recipe,
+        "device": "cpu",
+        "steps": 3,
+        "min_size": 72,
+        "max_size": 96,
+        "model_options": {"tower_depth": 1},
+    }
+    whole = train(**settings | {"out": tmp_path / "whole"}).model
+    assert f"The {recipe} recipe" in capsys.readouterr().err
+    train(**settings, stop_after=1)
+    train(**settings, resume=True)
+    torch.testing.assert_close(models.load(settings["out"]).state_dict(), whole.state_dict(), rtol=0, atol=0)
+    body = whole.backbone.body.state_dict()
+    assert any(not torch.equal(value, tiny_dinov2[key]) for key, value in body.items()) == (recipe == "accurate")
