@@ -173,33 +173,6 @@ def test_class_weights_are_declined_when_training_starts():
         model.start_training(class_weights=torch.ones(CLASSES))
 
 
-class RTDETRDetectionLoss:
-    def __init__(self, classes):
-        self.nc = classes
-
-
-class Transformer(nn.Module):
-    """Like RT-DETR's network, this has no `nc` until a trainer gives it one."""
-
-    def __init__(self):
-        super().__init__()
-        self.yaml = {"nc": CLASSES}
-
-    def init_criterion(self):
-        return RTDETRDetectionLoss(self.nc)
-
-
-@pytest.mark.parametrize("real", [False, pytest.param(True, marks=ULTRALYTICS)])
-def test_rt_detr_is_declined_for_its_loss(real):
-    model = yolo.offline_ultralytics().RTDETR("rtdetr-l.yaml") if real else YOLO()
-    if not real:
-        model.model = Transformer()
-    for given in (model, model.model):
-        with pytest.warns(UserWarning, match="it is a RTDETRDetectionLoss, not the plain loss"):
-            tridet.accelerate(given)
-    assert not hasattr(model.model, "nc")
-
-
 def test_a_network_without_its_settings_is_declined_for_that():
     with pytest.warns(UserWarning, match="`args` has not been set"):
         tridet.accelerate(yolo.StandIn("yolo11n", CLASSES))

@@ -8,6 +8,7 @@ import torch
 import tridet
 from bench.harness import yolo
 from tests.support.yolo import HEADS, SMALL_RUN, ULTRALYTICS, assert_no_trace, write_data, write_model
+from tridet.fusion.swap import Swapped
 from tridet.patch import report
 from tridet.patch.ultralytics import graphs, nms
 from tridet.runtime.nested import tensors_in
@@ -50,7 +51,7 @@ def test_twenty_captured_steps_equal_eager_ones(task, settings, options, cuda_gr
     assert 1 < trainer.scaler.get_scale() < 2.0**127
     assert report(models[1]).replays["trainer"].replayed >= (12 if settings else 20)
     assert isinstance(trainer.validator, nms.FastPostprocess)
-    assert not any(type(module).__module__.startswith("tridet") for module in trainer.ema.ema.modules())
+    assert not any(isinstance(module, Swapped) for module in trainer.ema.ema.modules())
     assert b"tridet" not in pickle.dumps(trainer.model)
     assert_no_trace(trainer.last)
 

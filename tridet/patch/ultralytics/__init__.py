@@ -10,8 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tridet.patch.reporting import Report, warn_left_alone
-from tridet.patch.ultralytics import graphs, network, nms
-from tridet.patch.ultralytics.hook import heads_of, hook_of
+from tridet.patch.ultralytics import graphs, network, nms, rtdetr
 
 Model = Any  # a `YOLO`, its network, or a wrapper around that
 Callback = Callable[[Any], None]
@@ -119,7 +118,7 @@ def restore(model: Model) -> None:
 def report(model: Model) -> Report:
     """Until a `YOLO` trains, this tells what its callbacks would do."""
     has_callbacks = _has(model, _CALLBACKS)
-    is_training = any(map(hook_of, heads_of(_network(model)).values()))
+    is_training = network.is_accelerated(_network(model))
     outcome = network.report(_network(model), awaits_training=has_callbacks and not is_training)
     if has_callbacks:
         _add_nms(outcome, model)
@@ -131,5 +130,5 @@ def _add_nms(outcome: Report, model: Model) -> None:
     runners = getattr(model, "task_map", {}).get(model.task)
     if model.task == "obb":
         outcome.add("nms", "its boxes are rotated")
-    elif runners and model.task in _TASKS_WITH_NMS and not type(_network(model)).__name__.startswith("RTDETR"):
+    elif runners and model.task in _TASKS_WITH_NMS and not rtdetr.recognises(_network(model)):
         outcome.add("nms", nms.reason_for(runners["validator"]) or nms.reason_for(runners["predictor"]))

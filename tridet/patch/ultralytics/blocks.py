@@ -7,20 +7,24 @@ from typing import Any
 from torch import Tensor, nn
 
 from tridet.fusion import conv_norm_act
-from tridet.patch.ultralytics.swapping import Traceless, is_ultralytics, swap, unswap
+from tridet.fusion.swap import unswap_all
+from tridet.patch.derived import Override, apply_override
+from tridet.patch.ultralytics.release import is_ultralytics
 from tridet.runtime.torch_internals import child_modules
 
 _PARTS = {"conv", "bn", "act"}
 
 
-class FastConv(Traceless):
+class FastConv(Override):
+    survives_copying = False
+
     def forward(self: Any, x: Tensor) -> Tensor:
         parts: Any = child_modules(self)
         return conv_norm_act(x, parts["conv"], parts["bn"], parts["act"])
 
     def __delattr__(self, name: str) -> None:
         """Ultralytics' `fuse()` deletes the norm, which leaves nothing for tridet to do."""
-        unswap(self, FastConv)
+        unswap_all(self)
         delattr(self, name)
 
 
@@ -43,9 +47,4 @@ def has_fast_blocks(network: nn.Module) -> bool:
 
 def accelerate(network: nn.Module) -> None:
     for block in plain_blocks(network):
-        swap(block, FastConv)
-
-
-def restore(network: nn.Module) -> None:
-    for module in network.modules():
-        unswap(module, FastConv)
+        apply_override(block, FastConv)

@@ -20,7 +20,8 @@ from tridet.patch.agreement import (
     with_gradients,
 )
 from tridet.patch.ultralytics.loss import GAINS, MASKS, POSES, Losses, Predictions, Rule, candidate_rules, fused_loss
-from tridet.patch.ultralytics.targets import RELEASE, Criterion
+from tridet.patch.ultralytics.release import RELEASE
+from tridet.patch.ultralytics.targets import Criterion
 from tridet.runtime.nested import map_tensors
 
 _GAINS = SimpleNamespace(box=7.0, cls=0.6, dfl=1.3, pose=11.0, kobj=0.9)  # the user's could be 0, and hide a difference

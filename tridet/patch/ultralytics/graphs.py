@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tridet.fusion.swap import CACHE, stock_class
 from tridet.patch.capture import Replayer
+from tridet.patch.derived import Override, apply_override
 from tridet.patch.reporting import Replays
 from tridet.patch.ultralytics.hook import heads_of, hook_of
 from tridet.patch.ultralytics.loss import gains_of
-from tridet.patch.ultralytics.swapping import Traceless, is_ultralytics, swap, unswap
+from tridet.patch.ultralytics.release import is_ultralytics
 from tridet.patch.ultralytics.targets import Batch, padded_targets
 
 Network = Any
@@ -30,17 +32,17 @@ class _Graphs:
         self.lock = threading.Lock()
 
 
-class Captured(Traceless):
-    _tridet_graphs: _Graphs
+class Captured(Override):
+    survives_copying = False
 
     def predict(self: Network, x: Tensor, *arguments: Any, **options: Any) -> Any:
         if any(arguments) or any(options.values()) or torch.compiler.is_compiling():  # such as `augment`
-            return self.stock_class.predict(self, x, *arguments, **options)
-        return self._tridet_graphs.replayer.run(self, functools.partial(_predict, self), x)
+            return _stock(self).predict(x, *arguments, **options)
+        return _graphs_of(self).replayer.run(self, functools.partial(_predict, self), x)
 
     def loss(self: Network, batch: Batch, preds: Any = None) -> Any:
         if preds is not None or torch.compiler.is_compiling() or not _has_fused_loss(self):
-            return self.stock_class.loss(self, batch, preds)
+            return _stock(self).loss(batch, preds)
         heads = list(heads_of(self).values())
         images = batch["img"]
         count = batch["batch_idx"].numel()
@@ -48,7 +50,16 @@ class Captured(Traceless):
         inputs = images, padded_targets(heads[0], batch, len(images), images.device, padding=rows - count)
         # A graph reads the gains' tensors, which its key keeps alive.
         key = tuple([gains_of(head, len(images), images.device) for head in heads])
-        return self._tridet_graphs.replayer.run(self, functools.partial(_loss, self), inputs, key)
+        return _graphs_of(self).replayer.run(self, functools.partial(_loss, self), inputs, key)
+
+
+def _stock(network: Network) -> Any:
+    """The network with its stock methods."""
+    return super(Captured, network)
+
+
+def _graphs_of(network: Network) -> _Graphs:
+    return vars(network)[CACHE]
 
 
 def _has_fused_loss(network: Network) -> bool:
@@ -60,7 +71,7 @@ def _has_fused_loss(network: Network) -> bool:
 
 def _loss(network: Network, inputs: tuple[Tensor, Batch]) -> Any:
     images, targets = inputs
-    return network.stock_class.loss(network, targets, _predict(network, images))
+    return _stock(network).loss(targets, _predict(network, images))
 
 
 def _predict(network: Network, images: Tensor) -> Any:
@@ -70,8 +81,8 @@ def _predict(network: Network, images: Tensor) -> Any:
     """
     head = network.model[-1]
     if head.training:
-        return network.stock_class.predict(network, images)
-    graphs = network._tridet_graphs
+        return _stock(network).predict(images)
+    graphs = _graphs_of(network)
     device = images.device.type
     autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
     kind = images.shape, images.dtype, images.device, autocast, torch.is_grad_enabled()
@@ -80,7 +91,7 @@ def _predict(network: Network, images: Tensor) -> Any:
         before = {name: attributes[name] for name in _GRID if name in attributes}
         attributes.update(graphs.grids.get(kind, {"shape": None}))
         try:
-            outputs = network.stock_class.predict(network, images)
+            outputs = _stock(network).predict(images)
             graphs.grids[kind] = {name: getattr(head, name) for name in _GRID}
         finally:
             for name in _GRID:
@@ -90,7 +101,7 @@ def _predict(network: Network, images: Tensor) -> Any:
 
 
 def why_left_alone(network: Network) -> str | None:
-    kind = getattr(network, "stock_class", type(network))
+    kind = stock_class(network)
     if kind.__name__ in _NETWORKS and is_ultralytics(kind):
         return None
     return f"it is a {kind.__name__}, whose calls may do more than a graph can replay"
@@ -98,19 +109,21 @@ def why_left_alone(network: Network) -> str | None:
 
 def accelerate(network: Network) -> None:
     if why_left_alone(network) is None and not isinstance(network, Captured):
-        swap(network, Captured)
-        network._tridet_graphs = _Graphs()
+        apply_override(network, Captured)
+        setattr(network, CACHE, _Graphs())
 
 
 def restore(network: Network) -> None:
-    unswap(network, Captured)
+    if isinstance(network, Captured):
+        del vars(network)[CACHE]
+        network.__class__ = stock_class(network)
 
 
 def drop(network: Network) -> None:
     """Free the graphs' memory."""
     if isinstance(network, Captured):
-        network._tridet_graphs.replayer.drop()
+        _graphs_of(network).replayer.drop()
 
 
 def status(network: Network) -> Replays | None:
-    return network._tridet_graphs.replayer.status() if isinstance(network, Captured) else None
+    return _graphs_of(network).replayer.status() if isinstance(network, Captured) else None

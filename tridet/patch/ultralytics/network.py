@@ -6,19 +6,27 @@ import contextlib
 import copy
 from types import SimpleNamespace
 
+from tridet.fusion.swap import unswap_all
 from tridet.patch.reporting import NOT_ACCELERATED, Report
-from tridet.patch.ultralytics import blocks, graphs
+from tridet.patch.ultralytics import blocks, graphs, rtdetr
 from tridet.patch.ultralytics.graphs import Network
 from tridet.patch.ultralytics.hook import Hook, heads_of, hook_of
 
 
-def accelerate(network: Network, capture: bool) -> None:
+def _hook_criterion(network: Network) -> None:
     if not heads_of(network):
         with contextlib.suppress(AttributeError):  # `report` names the setting that is missing
             network.criterion = network.init_criterion()
     for head in heads_of(network).values():
         if not hook_of(head) and (hook := Hook(head)).reason is None:
             hook.install()
+
+
+def accelerate(network: Network, capture: bool) -> None:
+    if rtdetr.recognises(network):
+        rtdetr.accelerate(network)
+    else:
+        _hook_criterion(network)
     blocks.accelerate(network)
     if capture:
         graphs.accelerate(network)
@@ -29,14 +37,20 @@ def accelerate(network: Network, capture: bool) -> None:
 def restore(network: Network) -> None:
     for hook in filter(None, map(hook_of, heads_of(network).values())):
         hook.remove()
-    blocks.restore(network)
-    graphs.restore(network)
+    unswap_all(network)
+
+
+def is_accelerated(network: Network) -> bool:
+    return any(map(hook_of, heads_of(network).values())) or blocks.has_fast_blocks(network)
 
 
 def report(network: Network, awaits_training: bool = False) -> Report:
     """If it `awaits_training`, this tells what `accelerate` would do then."""
-    outcome = Report([], {}, {})
-    _add_criterion(outcome, network, awaits_training)
+    if rtdetr.recognises(network):
+        outcome = rtdetr.report(network, pending=awaits_training)
+    else:
+        outcome = Report([], {}, {})
+        _add_criterion(outcome, network, awaits_training)
     if blocks.has_fast_blocks(network) or (awaits_training and blocks.plain_blocks(network)):
         outcome.add("conv_blocks", None)
     return outcome
@@ -46,8 +60,6 @@ def _add_criterion(outcome: Report, network: Network, awaits_training: bool) -> 
     """A criterion that does not exist yet is built for the trial, and then dropped."""
     if awaits_training or not heads_of(network):
         network = copy.copy(network)
-        if not hasattr(network, "nc"):  # a trainer would set it, and RT-DETR's criterion needs it
-            network.nc = getattr(network, "yaml", {}).get("nc")
         if awaits_training and isinstance(getattr(network, "args", None), dict):  # a trainer would make it a namespace
             network.args = SimpleNamespace(**{"overlap_mask": True} | network.args)
         try:

@@ -20,8 +20,8 @@ from tridet.ops.checks import FLOATS
 from tridet.ops.detections.flat_nms import flat_nms
 from tridet.patch.agreement import Declined, agree, declining_errors
 from tridet.patch.reporting import warn_left_alone
-from tridet.patch.ultralytics.swapping import Traceless, is_ultralytics, swap, unswap
-from tridet.patch.ultralytics.targets import RELEASE, constant
+from tridet.patch.ultralytics.release import RELEASE, is_ultralytics
+from tridet.patch.ultralytics.targets import constant
 from tridet.runtime.backend import backend
 
 Function = Callable[..., Any]  # Ultralytics' `non_max_suppression`
@@ -123,7 +123,13 @@ def _nms_module(postprocess: object) -> Any:
     return module if hasattr(module, "non_max_suppression") else None
 
 
-class FastPostprocess(Traceless):
+class FastPostprocess:
+    stock_class: type
+
+    def __reduce_ex__(self, _: object) -> tuple[object, ...]:
+        """A copy or a pickle has the stock class."""
+        return object.__new__, (self.stock_class,), self.__getstate__()
+
     def postprocess(self, *arguments: Any, **keywords: Any) -> Any:
         method = super().postprocess.__func__  # type: ignore[misc]
         if module := _nms_module(method):
@@ -139,17 +145,26 @@ def _caller(kind: type) -> Any:
     return next((base for base in kind.__mro__ if base.__name__ in _CALLERS and is_ultralytics(base)), None)
 
 
+@functools.cache
+def _fast_class(stock: type) -> type:
+    """`FastPostprocess` comes just before the caller, so that the classes above reach it through `super()`."""
+    caller = _caller(stock)
+    layer = type(caller.__name__, (FastPostprocess, caller), {"stock_class": stock})
+    return layer if caller is stock else type(stock.__name__, (stock, layer), {})
+
+
 def reason_for(kind: type) -> str | None:
     """Why a validator or a predictor of this class would keep its own NMS."""
     module = _nms_module(getattr(_caller(kind), "postprocess", None))
     return why_left_alone(module.non_max_suppression) if module else f"it is not called as in {RELEASE}"
 
 
-def accelerate(runner: object) -> None:
+def accelerate(runner: Any) -> None:
     """For a validator or a predictor."""
-    if caller := _caller(type(runner)):
-        swap(runner, FastPostprocess, below=caller)
+    if _caller(type(runner)) and not isinstance(runner, FastPostprocess):
+        runner.__class__ = _fast_class(runner.__class__)
 
 
 def restore(runner: object) -> None:
-    unswap(runner, FastPostprocess)
+    if isinstance(runner, FastPostprocess):
+        runner.__class__ = runner.stock_class

@@ -16,7 +16,8 @@ from tridet.ops.attention.deformable_attention import deformable_attention
 from tridet.patch.agreement import Declined
 from tridet.patch.derived import Override, apply_override, made_up, try_override, why_not_overridden
 from tridet.patch.reporting import NOT_ACCELERATED, Report, warn_left_alone
-from tridet.patch.ultralytics.rtdetr_loss import RELEASE, Batch, Losses, Rule, agreeing_rule, fused_loss
+from tridet.patch.ultralytics.release import RELEASE
+from tridet.patch.ultralytics.rtdetr_loss import Batch, Losses, Rule, agreeing_rule, fused_loss
 
 
 class _Attention(Override):

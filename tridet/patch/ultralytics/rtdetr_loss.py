@@ -26,9 +26,9 @@ from tridet.patch.agreement import (
 )
 from tridet.patch.loss_table import Entry, total_and_dict
 from tridet.patch.made_up import MadeUp
+from tridet.patch.ultralytics.release import RELEASE
 from tridet.runtime.nested import tensors_in
 
-RELEASE = "Ultralytics 8.4"
 Batch = Mapping[str, Any]  # `img`, and for each box `cls`, `bboxes` and `batch_idx`
 Losses = tuple[Tensor, dict[str, Tensor] | Tensor]  # the total, and the last layer's three for the log
 _ROWS = {"giou_loss": "giou", "cls_loss": "classification", "l1_loss": "l1"}

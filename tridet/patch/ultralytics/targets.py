@@ -12,7 +12,6 @@ from torch import Tensor
 
 from tridet.core.structures import upload
 
-RELEASE = "Ultralytics 8.4"
 Criterion = Any  # a `v8DetectionLoss`, `v8SegmentationLoss` or `v8PoseLoss`
 # T rows, sorted by image: `bboxes` [T, 4], centres and sizes as fractions of the image; `cls` [T, 1]; `batch_idx` [T].
 # For masks, `masks` [T, H, W], or [B, H, W] of row numbers if they overlap. For poses, `keypoints` [T, K, 2 or 3].
