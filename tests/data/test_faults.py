@@ -123,8 +123,8 @@ def test_images_are_upright_rgb_that_matches_the_labels(tmp_path, mode, name, or
 
 
 def test_input_past_a_limit_is_refused(tmp_path):
-    with pytest.raises(DataError, match="80,000,000 pixels"):
-        split_of(tmp_path, coco_of([[]], size=(10**4, 10**4)))
+    with pytest.raises(DataError, match="400,000,000 pixels"):
+        split_of(tmp_path, coco_of([[]], size=(20_001, 20_000)))
     with pytest.raises(DataError, match="limit is 10,000"):
         split_of(tmp_path, coco_of([[[1, 1, 5, 5]] * 10_001]))
     with (tmp_path / "labels.json").open("wb") as file:

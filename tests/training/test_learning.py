@@ -7,7 +7,7 @@ from torchvision.ops import box_iou
 import tridet
 from tests.support import toy
 from tridet.data import load_dataset, make_shapes
-from tridet.inference.running import Adjustments
+from tridet.inference.step import Adjustments
 from tridet.training import train
 
 FEW = {"train_post_nms": 32, "test_post_nms": 32}

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import io
 import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
 from tridet.version import __version__
 
@@ -17,7 +20,7 @@ COMMANDS = {
     "demo": "train a small detector on generated shapes, with no download",
     "train": "train a detector on a COCO, Pascal VOC or YOLO data set",
     "eval": "score a checkpoint or a file of detections",
-    "predict": "detect objects in image files and folders",
+    "predict": "detect objects in images, folders of them, and videos",
     "export": "write a model as ONNX or a PyTorch program, which runs without tridet",
     "analyze": "count a data set's labels, and find the objects that a model would never learn from",
     "check": "print versions, and compare every kernel with its reference on this device",
@@ -59,7 +62,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = importlib.import_module(f"{__name__}.{argv[0]}")
         command.add_arguments(parsers[argv[0]])
         parsers[argv[0]].refuse_repeated_flags(argv[1:])
-        status = command.run(parsers[argv[0]].parse_args(argv[1:])) or 0
+        with _warnings_as_notes():
+            status = command.run(parsers[argv[0]].parse_args(argv[1:])) or 0
         sys.stdout.flush()
         return status
     except SystemExit as stop:
@@ -79,6 +83,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(
             "error: out of memory: lower --batch-size or --min-size, or train with --accumulate or --no-capture"
         )
+
+
+@contextlib.contextmanager
+def _warnings_as_notes() -> Iterator[None]:
+    """tridet's own warnings are printed without Python's file names and source lines."""
+    package = Path(__file__).parents[1]
+    show_raw = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], filename: str, *place: Any, **more: Any) -> None:
+        if package in Path(filename).parents:
+            print(_one_line(f"note: {message}"), file=sys.stderr)
+        else:
+            show_raw(message, category, filename, *place, **more)
+
+    with warnings.catch_warnings():  # which puts `showwarning` back
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
 
 
 def _fail(message: str, status: int = 1) -> int:

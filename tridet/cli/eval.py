@@ -10,7 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tridet.cli.eval_outputs import EvalOutputs
-from tridet.cli.options import add_inference_arguments, check_min_score, given_fields, inference_options
+from tridet.cli.options import (
+    CHECKPOINT_HELP,
+    add_inference_arguments,
+    check_min_score,
+    given_fields,
+    inference_options,
+)
 from tridet.cli.output import print_counts, print_json, print_line, print_scores, print_voc07
 from tridet.data import DataError, Dataset, Split, check_images, find_held_out, load_dataset
 from tridet.data.discovery.classes import match_classes
@@ -18,8 +24,9 @@ from tridet.data.discovery.names import SPLIT_ALIASES
 from tridet.data.identity import is_among
 from tridet.evaluation import VOC07Scores, evaluate, evaluate_voc07, read_results, worst_images
 from tridet.inference import Evaluation, evaluate_model
-from tridet.inference.running import Adjustments
+from tridet.inference.step import Adjustments
 from tridet.models.weights.checkpoint import Checkpoint
+from tridet.models.weights.starting_points import read_checkpoint
 from tridet.runtime.devices import choose_device
 from tridet.runtime.distributed import joined
 from tridet.runtime.reporter import Reporter
@@ -38,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--split", metavar="NAME", help="default: what the run validated on, or val")
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--checkpoint", metavar="FILE", help="a model.safetensors, or its folder")
+    source.add_argument("--checkpoint", metavar="FILE", help=CHECKPOINT_HELP)
     source.add_argument("--detections", metavar="FILE", help="COCO results JSON; scoring it needs no images")
     parser.add_argument("--skip-unreadable", action="store_true", help="go on without missing or unreadable images")
     parser.add_argument(
@@ -68,7 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
     device = choose_device(arguments.device)
     with joined(device) as ranks:
         reporter = Reporter(quiet=ranks.rank > 0)
-        checkpoint = None if arguments.checkpoint is None else Checkpoint.read(arguments.checkpoint)
+        checkpoint = None if arguments.checkpoint is None else read_checkpoint(arguments.checkpoint)
         dataset = _as_the_run_chose(arguments, checkpoint, reporter)
         if dataset is None or arguments.split is not None:
             dataset = load_dataset(arguments.data, skip_unreadable=arguments.skip_unreadable)

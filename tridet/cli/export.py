@@ -7,7 +7,7 @@ import argparse
 from tridet.cli.options import add_fields, given_fields
 from tridet.cli.output import print_line
 from tridet.exporting import export
-from tridet.inference.running import Adjustments
+from tridet.inference.step import Adjustments
 from tridet.models import load
 
 

@@ -6,10 +6,12 @@ import argparse
 import dataclasses
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from tridet.inference.running import Adjustments
+from tridet.inference.step import Adjustments
+from tridet.models.weights.starting_points import TORCHVISION
 from tridet.runtime.devices import Precision
 from tridet.runtime.settings import checked
 
+CHECKPOINT_HELP = "a model.safetensors or its folder; or, for COCO's classes, " + " or ".join(TORCHVISION)
 _METAVARS = {"data": "PATH", "out": "DIR", "init": "FILE_OR_NAME", "model_options": "KEY=VALUE"}
 _METAVARS |= dict.fromkeys(("model", "train_split", "val_split"), "NAME")
 
@@ -30,7 +32,7 @@ def add_fields(parser: argparse.ArgumentParser, title: str, config: type) -> Non
         elif hint == tuple[int, int] | None:
             options = {"nargs": 2, "metavar": ("LOW", "HIGH")}
         about = setting.metadata["help"]
-        if isinstance(setting.default, str | int | float):
+        if isinstance(setting.default, str | int | float) and "(default" not in about:
             about += f" (default: {setting.default})"
         group.add_argument(f"--{setting.name.replace('_', '-')}", default=argparse.SUPPRESS, help=about, **options)
 
@@ -46,7 +48,7 @@ def add_inference_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("running the model")
     group.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: a CUDA GPU, if any)")
     group.add_argument("--precision", default="auto", choices=get_args(Precision), help="auto is fp32 on a CPU")
-    group.add_argument("--batch-size", type=int, default=4, metavar="N", help="images per process (default: 4)")
+    group.add_argument("--batch-size", type=int, default=4, metavar="N", help="images or tiles at once (default: 4)")
     group.add_argument("--workers", type=int, metavar="N", help="threads that decode images")
     group.add_argument("--compile", action="store_true", help="compile the model with torch.compile")
     group.add_argument("--capture", action="store_true", help="replay the model as one CUDA graph per batch shape")

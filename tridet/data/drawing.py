@@ -16,6 +16,8 @@ from torch import Tensor
 from tridet.data.errors import printable
 
 _SHORTEST_LONG_SIDE = 400  # smaller images are enlarged, or the captions would hide them
+_SMALLEST_VIEW = 640
+_BOXES_IN_VIEW = 8  # side by side
 
 Colour = tuple[int, ...]  # red, green and blue, from 0 to 255
 Key = Sequence[tuple[str, Colour | None]]  # words, each on the colour that it explains, if any
@@ -58,10 +60,13 @@ def draw_detections(
     if isinstance(image, Tensor):
         image = Image.fromarray(image.permute(1, 2, 0).cpu().numpy())
     zoom = -(-_SHORTEST_LONG_SIDE // max(image.size)) if enlarge else 1
-    picture = image.convert("RGB").resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
+    picture = image.convert("RGB")
+    if zoom > 1:
+        picture = picture.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
     draw = ImageDraw.Draw(picture)
-    font_size = max(10, max(picture.size) // 55)
-    line = max(1, round(max(picture.size) / 320))
+    view = _view_side(boxes, max(picture.size))
+    font_size = max(10, view // 55)
+    line = max(1, round(view / 320))
     ranks = [1.0] * len(boxes) if scores is None else scores.tolist()
     colours = list(map(_colour, labels.tolist())) if colours is None else list(map(tuple, colours))
     if len(colours) != len(boxes):
@@ -103,6 +108,12 @@ def side_by_side(title: str, panels: Sequence[tuple[Image.Image, Key]]) -> Image
             draw.text((left + gap // 2, line + gap // 3), words, fill="black", font=font)
             left = right + gap
     return sheet
+
+
+def _view_side(boxes: Tensor | NDArray[np.number], long_side: int) -> int:
+    """How many pixels a viewer will look at together. To see small objects in a large image, they zoom in."""
+    sides = [side for x1, y1, x2, y2 in boxes.tolist() if 0 <= (side := max(x2 - x1, y2 - y1)) <= long_side]
+    return min(long_side, max(_SMALLEST_VIEW, int(_BOXES_IN_VIEW * np.median(sides)))) if sides else long_side
 
 
 def _colour(label: int) -> Colour:

@@ -6,7 +6,7 @@ import os
 
 from tridet.runtime.reporter import printable as printable
 
-MAX_IMAGE_PIXELS = 80_000_000
+MAX_IMAGE_PIXELS = 400_000_000
 MAX_IMAGE_SIDE = 65_500  # what a JPEG can hold
 MAX_JSON_BYTES = 2**30  # a whole data set's labels, or its results
 MAX_LIST_BYTES = 2**28  # a list of image names

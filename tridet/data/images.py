@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import re
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -12,6 +13,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageChops, ImageFile, TiffImagePlugin, UnidentifiedImageError
 from torch import Tensor
 
@@ -25,6 +27,7 @@ UNDECODABLE_SUFFIXES = frozenset(
     {".heic", ".heif", ".jxl", ".jp2", ".dcm", ".exr", ".psd", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf"}
 )
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")  # none of which starts another program
+_STRIP_PIXELS = 2**22
 _JPEG_BLOCK = 16  # pixels a side, at most
 _JPEG_END = b"\xff\xd9"
 _ENDINGS = {"JPEG": _JPEG_END, "MPO": _JPEG_END, "GIF": b";", "PNG": b"IEND\xaeB`\x82"}
@@ -60,7 +63,7 @@ def check_size(size: tuple[int, int], what: str) -> None:
     if height * width > MAX_IMAGE_PIXELS or max(size) > MAX_IMAGE_SIDE:
         raise DataError(
             f"{what} is {width}x{height} pixels; the limits are {MAX_IMAGE_PIXELS:,} pixels "
-            f"and {MAX_IMAGE_SIDE:,} a side: cut it into tiles or scale it down"
+            f"and {MAX_IMAGE_SIDE:,} a side: save it in parts, or scale it down"
         )
 
 
@@ -97,7 +100,16 @@ def checked_header(path: StrPath, always_decode: bool = False) -> tuple[Header, 
 
 def read_image(path: StrPath, pixel_range: PixelRange = "bit_depth") -> Tensor:
     """An image file as upright RGB: uint8, [3, H, W]. `pixel_range` has the 16-bit values that become 0 and 255."""
-    return torch.from_numpy(np.array(decode(path, pixel_range=pixel_range))).permute(2, 0, 1)
+    return torch.from_numpy(pixels_of(decode(path, pixel_range=pixel_range))).permute(2, 0, 1)
+
+
+def pixels_of(image: Image.Image) -> NDArray[np.uint8]:
+    """An RGB image as [H, W, 3]. It is copied in strips, since `np.array` holds two more copies of it on the way."""
+    pixels = np.empty((image.height, image.width, 3), np.uint8)
+    rows = max(1, _STRIP_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        pixels[top : top + rows] = image.crop((0, top, image.width, min(top + rows, image.height)))
+    return pixels
 
 
 def read_deep_values(path: StrPath) -> DeepValues | None:
@@ -150,7 +162,7 @@ def _loaded(image: Image.Image, path: StrPath) -> Image.Image:
         with open(path, "rb") as file:
             content = file.read()
         # Two different endings give pictures that differ from the cut on.
-        mended, other = (Image.open(io.BytesIO(content + filler + _JPEG_END)) for filler in (b"", b"\xa5" * 256))
+        mended, other = (_open(io.BytesIO(content + filler + _JPEG_END)) for filler in (b"", b"\xa5" * 256))
         lost = ImageChops.difference(mended, other).getbbox()
         if lost is not None and mended.height - lost[1] > max(_JPEG_BLOCK + 1, mended.height / 50):
             raise
@@ -189,7 +201,7 @@ def _arguments(of_decoder: tuple[object, ...] | str | None) -> tuple[str, *tuple
 def _byte_of_each_value(image: ImageFile.ImageFile, file: IO[bytes], is_low: bool) -> DeepValues:
     """Pillow keeps the high byte of each 16-bit colour, and so the low one if it is told the wrong byte order."""
     file.seek(0)
-    copy = Image.open(io.BytesIO(file.read()), formats=_FORMATS)
+    copy = _open(io.BytesIO(file.read()))
     copy.seek(image.tell())
     if is_low:
         raw_mode, *others = _arguments(copy.tile[0].args)
@@ -221,15 +233,37 @@ def _opened(path: StrPath) -> Iterator[ImageFile.ImageFile]:
         raise
     except FileNotFoundError:
         raise DataError(f"the image {path} is missing") from None
-    except Image.DecompressionBombError:
-        raise DataError(f"{path} is larger than the limit of {MAX_IMAGE_PIXELS:,} pixels") from None
+    except Image.DecompressionBombError:  # Pillow's WebP and GIF readers apply its own limit
+        raise DataError(f"{path} has too many pixels for its format: save it as a TIFF, a PNG or a JPEG") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's decoders raise all of these
         raise DataError(f"cannot read the image {path}: {error}") from error
 
 
+class _LargeTiff(TiffImagePlugin.TiffImageFile):
+    def load_prepare(self) -> None:
+        """Pillow applies its limit on pixels only if it has to allocate them itself."""
+        stored_size = self.tag_v2[TiffImagePlugin.IMAGEWIDTH], self.tag_v2[TiffImagePlugin.IMAGELENGTH]
+        self.im = Image.new(self.mode, stored_size, None).im
+        super().load_prepare()
+
+
+def _open(file: IO[bytes]) -> ImageFile.ImageFile:
+    """`Image.open` without its limit on pixels, which is lower than tridet's, and is the whole program's to set."""
+    prefix = file.read(16)
+    for name in _FORMATS:
+        if name not in Image.OPEN:
+            Image.init()
+        reader, accepts = Image.OPEN.get(name, (None, None))
+        if reader is not None and accepts is not None and accepts(prefix) is True:
+            file.seek(0)
+            with suppress(SyntaxError, IndexError, TypeError, struct.error):  # by which a reader declines a file
+                return (_LargeTiff if name == "TIFF" else reader)(file, "")
+    raise UnidentifiedImageError
+
+
 def _identified(file: IO[bytes], path: StrPath) -> ImageFile.ImageFile:
     try:
-        return Image.open(file, formats=_FORMATS)
+        return _open(file)
     except UnidentifiedImageError:
         file.seek(0)
         tags = next(_tiff_pages(file), None) if file.read(4) in TiffImagePlugin.PREFIXES else None

@@ -17,6 +17,7 @@ from tridet.data.formats.unused import undecodable_photos
 from tridet.data.identity import identities
 from tridet.data.records import Record, build_split
 from tridet.data.split import Id, Split
+from tridet.data.video.reading import is_video
 
 Paths = StrPath | Sequence[StrPath]
 
@@ -47,6 +48,8 @@ def images_at(path: StrPath) -> tuple[list[str], list[str]]:
     below = list(walk(absolute))
     files = list(filter(is_image, below))
     notes = list(undecodable_photos(below))
+    if videos := list(filter(is_video, below)):
+        notes.append(f"{len(videos)} videos are skipped, such as {videos[0]}: name each one that is to be read")
     if not files:
         raise DataError("; ".join([f"there are no images in {path}", *notes]))
     return files, notes

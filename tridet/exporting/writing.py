@@ -25,7 +25,8 @@ from tridet.data.images import checked_header, decode
 from tridet.data.loading.frames import Images, each_image, one_or_many
 from tridet.data.loading.sampling import resized
 from tridet.exporting.deployed import OUTPUTS, AnySize, FixedSize
-from tridet.inference.running import Adjustments, class_names
+from tridet.inference.running import class_names
+from tridet.inference.step import adjusted
 from tridet.models.backbones.catalog import BACKBONES
 from tridet.models.config import ModelConfig
 from tridet.models.detector import Detector
@@ -33,7 +34,6 @@ from tridet.models.weights.checkpoint import check_threshold
 from tridet.ops.detections.candidates import Candidates
 from tridet.runtime.backend import backend
 from tridet.runtime.files import OutputFolder
-from tridet.runtime.settings import checked
 
 Runner = Callable[[Tensor], Sequence[Tensor]]  # runs a written file on pixels
 Dims = list[dict[int, Dim]] | None
@@ -73,7 +73,7 @@ def export(
     _check_arguments(model, path, fixed_shape, winograd)
     outputs = OutputFolder(path.parent)
     outputs.check(glob.escape(path.name))
-    model = Adjustments(**checked(adjustments, Adjustments)).applied_to(model)
+    model = adjusted(model, adjustments)
     model = copy.deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
     module = (AnySize(model) if fixed_shape is None else FixedSize(model)).eval()
     write = partial(_write_onnx, winograd=winograd) if path.suffix == ".onnx" else _write_program

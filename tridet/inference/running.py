@@ -1,237 +1,211 @@
-"""Running a detector: on a batch, and over images, in their own pixels."""
+"""Running a detector over images, whole or in tiles, with results in their own pixels."""
 
 from __future__ import annotations
 
-import copy
-import os
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import starmap
-from pathlib import Path
-from typing import Any, Literal, TypedDict, overload
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tridet.core.structures import Batch, Detections
-from tridet.data import EvalLoader, Split, image_files
-from tridet.data.loading.frames import Images, Source, each_image, frame_batches, one_or_many
+from tridet.data import EvalLoader, LoadedBatch, Split, check_images
+from tridet.data.images import decode, pixels_of
+from tridet.data.loading.batches import host_tensor
+from tridet.data.loading.frames import Picture, frame_batches
+from tridet.data.loading.sampling import evaluation_plans, padded
 from tridet.evaluation import Results
-from tridet.evaluation.scores import first_known
-from tridet.models.config import ModelConfig
+from tridet.inference.seams import merge_tiles
+from tridet.inference.step import InferenceStep, adjusted
+from tridet.inference.tiles import Tiles, check_tile_size, input_side, plan_tiles
 from tridet.models.detector import Detector
 from tridet.models.faster_rcnn import FasterRCNN
+from tridet.ops.augment.augment_images import resize_pixels
+from tridet.ops.detections.candidates import Candidates
+from tridet.runtime.ahead import read_ahead
 from tridet.runtime.devices import Precision, autocast, compute_dtype, default_workers, device_of
 from tridet.runtime.distributed import ALONE, Ranks
-from tridet.runtime.graphs import Compiled, CudaGraphs
-from tridet.runtime.settings import FRACTION, POSITIVE, checked, replaced
 
-PROPOSALS = 1000  # per image, for the proposal recall
+PROPOSALS = 1000  # per image or tile, for the proposal recall
 
-
-class ImageDetections(TypedDict):
-    """What `detect` gives for one image."""
-
-    file: Path | None
-    boxes: Tensor
-    scores: Tensor
-    labels: Tensor
-    names: list[str]
+Progress = Callable[[int, int], object]  # is told how many batches are done, and of how many
 
 
-@dataclass(frozen=True)
-class Adjustments:
-    """What can change on a trained model. None keeps the model's own."""
+class Detected(NamedTuple):
+    """Some images' detections, and how far the cap on detections cut into them."""
 
-    min_size: int | None = field(default=None, metadata=POSITIVE | {"help": "images' short side, in pixels"})
-    max_size: int | None = field(default=None, metadata=POSITIVE | {"help": "the limit on their long side"})
-    max_detections: int | None = field(default=None, metadata=POSITIVE | {"help": "the most boxes in an image"})
-    score_threshold: float | None = field(default=None, metadata=FRACTION | {"help": "what a candidate must exceed"})
-    nms_threshold: float | None = field(default=None, metadata=FRACTION | {"help": "the IoU that suppresses a box"})
-    pixel_range: tuple[int, int] | None = field(default=None, metadata={"help": "16-bit values that become 0 and 255"})
+    results: Results
+    # For each image, in any order: the score of the weakest box where the cap was filled, or else -1.
+    cutoffs: NDArray[np.float64]
 
-    def applied_to(self, model: Detector) -> Detector:
-        """A detector that shares the model's weights. The model itself does not change."""
-        config = model.config.with_size(self.min_size, self.max_size)
-        if self.max_detections is not None:
-            config = config.with_max_detections(self.max_detections)
-        thresholds = {name: value for name, value in vars(self).items() if "threshold" in name and value is not None}
-        pixel_range = self.pixel_range or config.pixel_range
-        config = replaced(config, {config.detection_field: thresholds, "pixel_range": pixel_range})
-        if config != model.config:
-            model = copy.copy(model)
-            model.config = config
-        return model
+    @classmethod
+    def concat(cls, parts: Iterable[Detected]) -> Detected:
+        parts = list(parts)
+        cutoffs = np.concatenate([np.zeros(0), *(part.cutoffs for part in parts)])
+        return cls(Results.concat(part.results for part in parts), cutoffs)
 
 
-class InferenceStep:
-    """`step(batch)` is `model.predict(batch)`, with the options of `TrainStep`.
-
-    A captured step may hold weights that were derived from the model's: after those change, make a new step.
-    """
+class Runner:
+    """A model, with `adjustments`, which are the fields of `Adjustments`. With `proposals`, only its RPN runs."""
 
     def __init__(
-        self, model: Detector, *, precision: Precision = "auto", compile: bool = False, capture: bool = False
+        self,
+        model: Detector,
+        *,
+        proposals: bool = False,
+        batch_size: int = 4,
+        precision: Precision = "auto",
+        workers: int | None = None,
+        compile: bool = False,
+        capture: bool = False,
+        **adjustments: Any,
     ) -> None:
-        self.device = device_of(model)
-        self.dtype = compute_dtype(precision, self.device)
-        self._predict = Compiled(model.predict) if compile else model.predict
-        self._graphs: CudaGraphs[Batch, Detections] | None = CudaGraphs(self.device) if capture else None
+        if batch_size < 1:
+            raise ValueError(f"batch_size must be at least 1, got {batch_size}")
+        self.model = adjusted(model, adjustments)
+        self.config = self.model.config
+        check_tile_size(self.config.tile_size)
+        self.batch_size = batch_size
+        self._device = device_of(model)
+        self._dtype = compute_dtype(precision, self._device)
+        self._workers = default_workers(self._device) if workers is None else workers
+        self._few_shapes = compile or capture
+        step = InferenceStep(self.model, precision=precision, compile=compile, capture=capture)
+        self._step = self._propose if proposals else step
 
-    def __call__(self, batch: Batch) -> Detections:
-        batch = batch._replace(targets=None)
-        if self._graphs is None:
-            return self._run(batch.to(self.device, non_blocking=True))
-        return self._graphs.run(self._run, batch)
+    def on_split(self, split: Split, ranks: Ranks = ALONE, progress: Progress | None = None) -> Detected:
+        """The `ranks` share the images out, and each gets all the results."""
+        run = self._on_split_in_tiles if self.config.tile_size else self._on_split_whole
+        share = Detected.concat(run(split, ranks, progress or (lambda done, total: None)))
+        return Detected.concat(ranks.gather(share))
 
-    def _run(self, batch: Batch) -> Detections:
-        with autocast(self.device, self.dtype):
-            return self._predict(batch)
+    def in_order(self, pictures: Iterable[Picture]) -> Iterator[tuple[Picture, Detected]]:
+        """Each picture with its detections, best first. At most a batch of them is read ahead."""
+        config = self.config
+        if config.tile_size:
+            for picture in pictures:
+                yield picture, self._in_tiles(pixels_of(picture.decoded(config.pixel_range)), index=0)
+            return
+        batches = frame_batches(pictures, self.batch_size, config.min_size, config.max_size, config.pixel_range)
+        for members, loaded in batches:
+            results, cutoffs = self._on_batch(loaded)
+            yield from zip(members, map(Detected, results.by_image(len(members)), cutoffs[:, None]))
+
+    def _on_split_whole(self, split: Split, ranks: Ranks, progress: Progress) -> Iterator[Detected]:
+        loader = EvalLoader(
+            split,
+            batch_size=self.batch_size,
+            min_size=self.config.min_size,
+            max_size=self.config.max_size,
+            rank=ranks.rank,
+            world_size=ranks.size,
+            workers=self._workers,
+            pin_memory=self._device.type == "cuda",
+            few_shapes=self._few_shapes,
+            pixel_range=self.config.pixel_range,
+        )
+        for done, loaded in enumerate(loader, 1):
+            yield self._on_batch(loaded)
+            progress(done, len(loader))
+
+    def _on_batch(self, loaded: LoadedBatch) -> Detected:
+        detections = self._step(loaded.batch).to("cpu")
+        cutoffs = self._cutoffs(detections.scores, detections.labels)[: len(loaded.indices)]
+        return Detected(Results.from_batch(detections, loaded), cutoffs.double().numpy())
+
+    def _on_split_in_tiles(self, split: Split, ranks: Ranks, progress: Progress) -> Iterator[Detected]:
+        check_images(split)
+        indices = range(ranks.rank, len(split), ranks.size)
+        sizes = split.sizes.tolist()
+        total = sum(len(self._plan(sizes[index]).windows) for index in indices)
+        done = 0
+
+        def advance(tile_count: int) -> None:
+            nonlocal done
+            done += tile_count
+            progress(done, total)
+
+        def read(index: int) -> NDArray[np.uint8]:
+            return pixels_of(decode(split.files[index], tuple(sizes[index]), pixel_range=self.config.pixel_range))
+
+        images = read_ahead(map(read, indices), 1) if self._workers else map(read, indices)
+        for index in indices:
+            yield self._in_tiles(next(images), index, advance)
+
+    def _plan(self, image_size: Iterable[int]) -> Tiles:
+        size = torch.tensor(list(image_size), device="cpu")
+        return plan_tiles(size, self.config.tile_size, input_side(self.config))
+
+    def _in_tiles(self, pixels: NDArray[np.uint8], index: int, advance: Callable[[int], object] = int) -> Detected:
+        """One image's detections. Nothing is read from the device until all of its tiles have run."""
+        tiles = self._plan(pixels.shape[:2])
+        order: list[int] = []
+        parts: list[Detections] = []
+        for members, batch in self._tile_batches(pixels, tiles):
+            parts.append(Detections(*(tensor[: len(members)] for tensor in self._step(batch))))
+            order += members
+            advance(len(members))
+        by_tile = torch.from_numpy(np.argsort(order)).to(self._device)
+        detections = Candidates(*(tensor[by_tile] for tensor in _stacked(parts)))
+        boxes, scores, labels = (
+            tensor.cpu() for tensor in merge_tiles(detections, tiles.to(self._device), self.config)
+        )
+        corners = boxes.double().numpy()
+        xywh = np.concatenate([corners[:, :2], corners[:, 2:] - corners[:, :2]], axis=1)
+        results = Results(np.full(len(xywh), index, np.int64), xywh, scores.double().numpy(), labels.numpy())
+        return Detected(results, np.array([self._cutoffs(detections.scores, detections.labels).max().item()]))
+
+    def _tile_batches(self, pixels: NDArray[np.uint8], tiles: Tiles) -> Iterator[tuple[list[int], Batch]]:
+        """Tiles of one padded shape, and their indices. For a compiled or captured model all batches have one shape."""
+        sizes, windows = tiles.sizes.numpy(), tiles.windows.tolist()
+        shapes = padded(np.full_like(sizes, input_side(self.config)) if self._few_shapes else sizes)
+        pin_memory = self._device.type == "cuda"
+        for plan in evaluation_plans(sizes, shapes, self.batch_size):
+            if self._few_shapes:
+                plan = plan._replace(blanks=self.batch_size - len(plan.indices))
+            images = torch.zeros(plan.pixel_shape, dtype=torch.uint8, device="cpu", pin_memory=pin_memory)
+            for slot, tile, (height, width) in zip(images.numpy(), plan.indices, plan.sizes):
+                left, top, right, bottom = windows[tile]
+                slot[:height, :width] = resize_pixels(pixels[top:bottom, left:right], (height, width))
+            image_sizes = host_tensor(plan.sizes + [plan.shape] * plan.blanks, pin_memory)
+            yield plan.indices, Batch(images.permute(0, 3, 1, 2), image_sizes)
+
+    def _cutoffs(self, scores: Tensor, labels: Tensor) -> Tensor:
+        is_full = (labels >= 0).sum(1) >= self.config.max_detections
+        return scores[:, -1].where(is_full, -1)
+
+    def _propose(self, batch: Batch) -> Detections:
+        assert isinstance(self.model, FasterRCNN)
+        with autocast(self._device, self._dtype):
+            boxes, scores, counts = self.model.propose(batch.to(self._device, non_blocking=True), PROPOSALS)
+        is_real = torch.arange(scores.shape[1], device=counts.device) < counts[:, None]
+        return Detections(boxes, scores, labels=is_real.long() - 1, counts=counts)
 
 
-@overload
-def detect(
-    model: Detector, images: Images, min_score: float = ..., *, stream: Literal[False] = ..., **options: Any
-) -> list[ImageDetections]: ...
-@overload
-def detect(
-    model: Detector, images: Images, min_score: float = ..., *, stream: Literal[True], **options: Any
-) -> Iterator[ImageDetections]: ...
-def detect(
-    model: Detector, images: Images, min_score: float = 0.0, *, stream: bool = False, **options: Any
-) -> Iterable[ImageDetections]:
-    """The objects in one image or in many.
-
-    Args:
-        images: A file, a folder, a PIL image, an RGB array [H, W, 3] or a tensor [3, H, W], or any iterable of those.
-            Arrays and tensors are uint8, uint16, or floats from 0 to 1.
-        stream: Return an iterator, which reads at most `batch_size` images ahead of its results.
-        options: `batch_size`, `precision`, `workers`, `compile`, `capture`, and the fields of `Adjustments`.
-
-    Returns:
-        For each image its `file` or None, and, best first, `boxes` (xyxy, in the upright image's own pixels),
-        `scores`, `labels` and the labels' `names`.
-    """
-    if not isinstance(getattr(model, "config", None), ModelConfig):  # which `torch.compile`'s wrapper has too
-        raise TypeError(f"detect takes a detector from tridet.load or tridet.models, got {type(model).__name__}")
-    if min_score is None or not 0 <= min_score <= 1:
-        raise ValueError(f"min_score must be from 0 to 1, got {min_score}")
-    names = class_names(model)
-    sources = one_or_many(images)
-    is_path = [isinstance(source, str | os.PathLike) for source in sources] if isinstance(sources, Sequence) else []
-    run = _run_on_files if is_path and all(is_path) and not stream else _run_in_order
-
-    def described(file: Path | None, results: Results) -> ImageDetections:
-        if options.get("max_detections") is None:
-            for note in cap_notes(results, model.config.max_detections, min_score or first_known(model.threshold)):
-                warnings.warn(note, stacklevel=2 if stream else 3)
-        kept = results.select(results.scores >= min_score)
-        return {
-            "file": file,
-            "boxes": torch.from_numpy(kept.corners()).float(),
-            "scores": torch.from_numpy(kept.scores).float(),
-            "labels": torch.from_numpy(kept.labels),
-            "names": [names[label] for label in kept.labels],
-        }
-
-    detections = starmap(described, run(model, sources, **options))
-    return detections if stream else list(detections)
-
-
-def cap_notes(results: Results, cap: int, min_score: float) -> list[str]:
-    """A note if the cap on an image's detections was filled by boxes that all reach `min_score`."""
-    full_images = int((np.bincount(results.images[results.scores >= min_score]) >= cap).sum())
-    if full_images == 0:
-        return []
-    subject = "an image has" if full_images == 1 else f"{full_images} images have"
-    return [
-        f"{subject} {cap} detections that reach {min_score}, which is the most that the model gives, "
-        "so objects may be missing: raise --max-detections (in Python, max_detections)"
-    ]
-
-
-def _run_on_files(model: Detector, sources: Iterable[Source], **options: Any) -> Iterator[tuple[Path | None, Results]]:
-    """All are checked first, and batched by shape. A file that is named twice runs once, and has two results."""
-    files = [file for file in each_image(sources) if isinstance(file, Path)]
-    split = image_files(files)
-    results = run_model(model, split, **options).by_image(len(split))
-    by_file = dict(zip(map(Path, split.files), results))
-    return ((file, by_file[file]) for file in files)
-
-
-def _run_in_order(
-    model: Detector,
-    sources: Iterable[Source],
-    *,
-    batch_size: int = 4,
-    precision: Precision = "auto",
-    workers: int | None = None,  # unused: each image is read when its turn comes
-    compile: bool = False,
-    capture: bool = False,
-    **adjustments: Any,
-) -> Iterator[tuple[Path | None, Results]]:
-    if batch_size < 1:
-        raise ValueError(f"batch_size must be at least 1, got {batch_size}")
-    model = Adjustments(**checked(adjustments, Adjustments)).applied_to(model)
-    step = InferenceStep(model, precision=precision, compile=compile, capture=capture)
-    config = model.config
-    batches = frame_batches(sources, batch_size, config.min_size, config.max_size, config.pixel_range)
-    return (
-        pair
-        for files, loaded in batches
-        for pair in zip(files, Results.from_batch(step(loaded.batch), loaded).by_image(len(files)))
+def _stacked(parts: list[Detections]) -> Candidates:
+    """Several batches' detections as one. A small input has fewer slots, which are padded."""
+    slots = max(part.scores.shape[1] for part in parts)
+    return Candidates(
+        torch.cat([F.pad(part.boxes, (0, 0, 0, slots - part.scores.shape[1])) for part in parts]),
+        torch.cat([F.pad(part.scores, (0, slots - part.scores.shape[1])) for part in parts]),
+        torch.cat([F.pad(part.labels, (0, slots - part.scores.shape[1]), value=-1) for part in parts]),
     )
 
 
 def run_model(
-    model: Detector,
-    split: Split,
-    *,
-    proposals: bool = False,
-    batch_size: int = 4,
-    precision: Precision = "auto",
-    workers: int | None = None,
-    compile: bool = False,
-    capture: bool = False,
-    ranks: Ranks = ALONE,
-    progress: Callable[[int, int], object] | None = None,
-    **adjustments: Any,
+    model: Detector, split: Split, *, ranks: Ranks = ALONE, progress: Progress | None = None, **options: Any
 ) -> Results:
-    """The model's detections, or its RPN's `proposals`, on every image.
+    """The model's detections on every image or, with `proposals=True`, its RPN's.
 
-    The `ranks` share the images out, and each gets all the results. `progress` is told how many of this rank's
-    batches are done, and of how many. `adjustments` are the fields of `Adjustments`.
+    Args:
+        ranks: They share the images out, and each gets all the results.
+        progress: Is told how many of this rank's batches or tiles are done, and of how many.
+        options: `batch_size`, `precision`, `workers`, `compile`, `capture`, and the fields of `Adjustments`.
     """
-    model = Adjustments(**checked(adjustments, Adjustments)).applied_to(model)
-    device = device_of(model)
-    loader = EvalLoader(
-        split,
-        batch_size=batch_size,
-        min_size=model.config.min_size,
-        max_size=model.config.max_size,
-        rank=ranks.rank,
-        world_size=ranks.size,
-        workers=default_workers(device) if workers is None else workers,
-        pin_memory=device.type == "cuda",
-        few_shapes=compile or capture,
-        pixel_range=model.config.pixel_range,
-    )
-
-    def propose(batch: Batch) -> Detections:
-        assert isinstance(model, FasterRCNN)
-        with autocast(device, compute_dtype(precision, device)):
-            boxes, scores, counts = model.propose(batch.to(device, non_blocking=True), PROPOSALS)
-        return Detections(boxes, scores, labels=counts.new_zeros(scores.shape), counts=counts)
-
-    step = propose if proposals else InferenceStep(model, precision=precision, compile=compile, capture=capture)
-    parts = []
-    for loaded in loader:
-        parts.append(Results.from_batch(step(loaded.batch), loaded))
-        if progress is not None:
-            progress(len(parts), len(loader))
-    return Results.concat(ranks.gather(Results.concat(parts)))
+    return Runner(model, **options).on_split(split, ranks, progress).results
 
 
 def class_names(model: Detector) -> tuple[str, ...]:

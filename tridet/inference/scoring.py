@@ -8,7 +8,8 @@ from typing import Any
 from tridet.data import Split
 from tridet.evaluation import Results, Scores, evaluate, proposal_recall
 from tridet.evaluation.scores import first_known
-from tridet.inference.running import cap_notes, run_model
+from tridet.inference.notes import cap_notes
+from tridet.inference.running import Progress, Runner, run_model
 from tridet.models.detector import Detector
 from tridet.models.faster_rcnn import FasterRCNN
 from tridet.runtime.distributed import ALONE, Ranks
@@ -29,7 +30,13 @@ class Evaluation:
 
 
 def evaluate_model(
-    model: Detector, split: Split, *, recall: bool = True, ranks: Ranks = ALONE, **options: Any
+    model: Detector,
+    split: Split,
+    *,
+    recall: bool = True,
+    ranks: Ranks = ALONE,
+    progress: Progress | None = None,
+    **options: Any,
 ) -> Evaluation:
     """COCO's figures and, with `recall`, an RPN's proposal recall. Classes are matched by name, if the model has names.
 
@@ -40,14 +47,15 @@ def evaluate_model(
         raise ValueError(f"the model has {model.config.num_classes} unnamed classes, the data {len(split.classes)}")
     names = names or split.classes
     Results.concat([]).renumbered(names, split.classes)  # raises now, not after the work, if no name is shared
-    detected = run_model(model, split, ranks=ranks, **options)
+    runner = Runner(model, **options)
+    detected, cutoffs = runner.on_split(split, ranks, progress)
     results = detected.renumbered(names, split.classes)
     scores = ranks.on_first(lambda: evaluate(split, results))
     wants_recall = recall and isinstance(model, FasterRCNN)
-    proposals = rpn_recall(model, split, ranks=ranks, **options) if wants_recall else None
-    cap = options.get("max_detections") or model.config.max_detections
-    notes = cap_notes(detected, cap, first_known(model.threshold, scores.threshold))
-    if not notes and split.most_objects() > cap:
+    proposals = rpn_recall(model, split, ranks=ranks, progress=progress, **options) if wants_recall else None
+    cap = runner.config.max_detections
+    notes = cap_notes(cutoffs, runner.config, first_known(model.threshold, scores.threshold))
+    if not notes and not runner.config.tile_size and split.most_objects() > cap:
         notes = [
             f"an image has {split.most_objects()} objects, but the model gives at most {cap}: raise --max-detections"
         ]

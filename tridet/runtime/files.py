@@ -59,17 +59,33 @@ class OutputFolder:
             }
             for place in filter(os.path.lexists, places.values()):
                 self._check_file(place)
-            digests = set(map(_digest, places)) - self._written
-            with self._record.open("ab") as record:
-                record.write(b"".join(digest + b"\n" for digest in sorted(digests)))
-            self._written |= digests
+            self._remember(places)
             for file, place in places.items():
                 with replacing(place) as partial:
                     shutil.move(file, partial)
 
+    @contextlib.contextmanager
+    def growing(self, name: str) -> Iterator[Path]:
+        """The free place of a file that can be read as it is written, and that stays however the block ends."""
+        place = self.path / name
+        place.parent.mkdir(parents=True, exist_ok=True)
+        if os.path.lexists(place):
+            self._check_file(place)
+            place.unlink()
+        try:
+            yield place
+        finally:
+            self._remember([place] if place.is_file() else [])
+
     def wrote(self, file: str | os.PathLike[str]) -> bool:
         """Whether tridet wrote this file here, and nobody has changed it."""
         return bool(self._written) and os.path.isfile(file) and _digest(Path(file)) in self._written
+
+    def _remember(self, files: Iterable[Path]) -> None:
+        digests = set(map(_digest, files)) - self._written
+        with self._record.open("ab") as record:
+            record.write(b"".join(digest + b"\n" for digest in sorted(digests)))
+        self._written |= digests
 
     def _check_file(self, file: Path) -> None:
         if os.path.realpath(file) in self._inputs:

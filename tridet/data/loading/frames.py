@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from itertools import groupby, islice
 from pathlib import Path
@@ -24,13 +24,27 @@ from tridet.data.loading.batches import LoadedBatch, resize_into
 from tridet.data.loading.sampling import padded, resized
 from tridet.data.photos import images_at
 from tridet.data.pixels import PixelRange, is_mask, rgb_of_deep
+from tridet.data.video.reading import Frame, Video, is_video
+from tridet.runtime.ahead import read_ahead
 
 Source = StrPath | Image.Image | NDArray[Any] | Tensor
 Images = Source | Iterable[Source]
 
 
-class _Frame(NamedTuple):
-    file: Path | None
+class Picture(NamedTuple):
+    """One image to run a model on, and where it is from."""
+
+    content: Path | Image.Image  # an image file, or upright RGB
+    file: Path | None = None
+    frame: Frame | None = None  # if the file is a video
+
+    def decoded(self, pixel_range: PixelRange, wanted: tuple[int, int] | None = None) -> Image.Image:
+        content = self.content
+        return decode(content, wanted=wanted, pixel_range=pixel_range) if isinstance(content, Path) else content
+
+
+class _Resized(NamedTuple):
+    picture: Picture
     pixels: NDArray[np.uint8]  # [H, W, 3], resized and padded
     size: tuple[int, int]  # after resizing
     original: tuple[int, int]
@@ -45,45 +59,66 @@ def one_or_many(images: Images) -> Iterable[Source]:
 
 
 def frame_batches(
-    sources: Iterable[Source], batch_size: int, min_size: int, max_size: int, pixel_range: PixelRange
-) -> Iterator[tuple[list[Path | None], LoadedBatch]]:
-    """The images in order, with their files, as `EvalLoader` would size them. A batch's images pad to one shape."""
+    pictures: Iterable[Picture], batch_size: int, min_size: int, max_size: int, pixel_range: PixelRange
+) -> Iterator[tuple[list[Picture], LoadedBatch]]:
+    """The pictures in order, as `EvalLoader` would size them. A batch's images pad to one shape."""
 
-    def read(source: Path | Image.Image) -> _Frame:
-        original = read_header(source).upright if isinstance(source, Path) else (source.height, source.width)
+    def read(picture: Picture) -> _Resized:
+        content = picture.content
+        original = read_header(content).upright if isinstance(content, Path) else (content.height, content.width)
         sides = resized(np.array([original]), min_size, max_size)[0]
         size = (int(sides[0]), int(sides[1]))
         pixels = np.empty((*padded(sides), 3), np.uint8)
-        image = decode(source, wanted=size, pixel_range=pixel_range) if isinstance(source, Path) else source
-        resize_into(pixels, image, size)
-        return _Frame(source if isinstance(source, Path) else None, pixels, size, original)
+        resize_into(pixels, picture.decoded(pixel_range, size), size)
+        return _Resized(picture, pixels, size, original)
 
-    for _, alike in groupby(map(read, each_image(sources, pixel_range)), lambda frame: frame.pixels.shape):
-        while frames := list(islice(alike, batch_size)):
-            files, pixels, sizes, originals = zip(*frames)
+    for _, alike in groupby(map(read, pictures), lambda image: image.pixels.shape):
+        while images := list(islice(alike, batch_size)):
+            members, pixels, sizes, originals = zip(*images)
             batch = Batch(torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2), torch.tensor(sizes, device="cpu"))
-            indices = torch.arange(len(frames), device="cpu")
-            yield list(files), LoadedBatch(batch, indices, torch.tensor(originals, device="cpu"))
+            indices = torch.arange(len(images), device="cpu")
+            yield list(members), LoadedBatch(batch, indices, torch.tensor(originals, device="cpu"))
+
+
+def each_picture(sources: Iterable[Source], pixel_range: PixelRange, frames_ahead: int) -> Iterator[Picture]:
+    """`each_image`, and each frame of the videos among the sources. A damaged video gives a warning."""
+    for source in sources:
+        if isinstance(source, str | os.PathLike) and is_video(source):
+            video = Video(source)
+            yield from video_pictures(video, frames_ahead)
+            if video.damage is not None:
+                warnings.warn(video.damage, stacklevel=2)
+        else:
+            images = _images_of(source, pixel_range, isinstance(sources, ImageSequence.Iterator))
+            yield from (Picture(image, image if isinstance(image, Path) else None) for image in images)
+
+
+def video_pictures(video: Video, frames_ahead: int) -> Generator[Picture, None, None]:
+    """The frames, which a thread decodes while the caller works."""
+    return (Picture(frame.image, video.path, frame) for frame in read_ahead(video.frames(), frames_ahead))
 
 
 def each_image(sources: Iterable[Source], pixel_range: PixelRange = "bit_depth") -> Iterator[Path | Image.Image]:
     """Each file, also of those below folders, and each image in memory as upright RGB."""
     for source in sources:
-        if isinstance(source, str | os.PathLike):
-            for file in images_at(source)[0]:
-                with suppress(DataError):  # which reading the file raises again
-                    if read_header(file).is_animation:
-                        _warn_of_animation(file)
-                yield Path(file)
-            continue
-        image = as_pil(source, pixel_range)
-        page_was_chosen = image.tell() > 0 or isinstance(sources, ImageSequence.Iterator)
-        if not page_was_chosen:
-            name = getattr(image, "filename", "") or "an image"
-            check_one_page(image, name)
-            if is_animation(image):
-                _warn_of_animation(name)
-        yield upright_rgb(image, pixel_range)
+        yield from _images_of(source, pixel_range, isinstance(sources, ImageSequence.Iterator))
+
+
+def _images_of(source: Source, pixel_range: PixelRange, is_page: bool) -> Iterator[Path | Image.Image]:
+    if isinstance(source, str | os.PathLike):
+        for file in images_at(source)[0]:
+            with suppress(DataError):  # which reading the file raises again
+                if read_header(file).is_animation:
+                    _warn_of_animation(file)
+            yield Path(file)
+        return
+    image = as_pil(source, pixel_range)
+    if not (is_page or image.tell() > 0):
+        name = getattr(image, "filename", "") or "an image"
+        check_one_page(image, name)
+        if is_animation(image):
+            _warn_of_animation(name)
+    yield upright_rgb(image, pixel_range)
 
 
 def _warn_of_animation(name: str) -> None:
