@@ -7,16 +7,14 @@ from collections.abc import Collection
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
-from tridet.data.images import decode
+from tridet.data.images import decode, pixels_of
 from tridet.data.pixels import PixelRange
 from tridet.data.split import Split
 from tridet.ops.augment.augment_images import Pixels, resize_pixels
 
 LEVELS = 4  # a JPEG can be decoded whole, or at a half, a quarter or an eighth of its size
 _JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".mpo")
-_BAND_PIXELS = 2**24
 
 
 class Sources:
@@ -62,18 +60,7 @@ class Sources:
         labelled, wanted, size = (
             tuple(sides.tolist()) for sides in (self.split.sizes[index], self._wanted[source], self.sizes[source])
         )
-        return resize_pixels(_as_array(decode(self.split.files[index], labelled, wanted, pixel_range)), size)
-
-
-def _as_array(image: Image.Image) -> Pixels:
-    """A large image is converted band by band, since Pillow would hold two more copies of it."""
-    rows = max(1, _BAND_PIXELS // image.width)
-    if image.height <= rows:
-        return np.array(image)
-    pixels = np.empty((image.height, image.width, 3), np.uint8)
-    for top in range(0, image.height, rows):
-        pixels[top : top + rows] = np.asarray(image.crop((0, top, image.width, min(top + rows, image.height))))
-    return pixels
+        return resize_pixels(pixels_of(decode(self.split.files[index], labelled, wanted, pixel_range)), size)
 
 
 class Decoded:

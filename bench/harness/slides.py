@@ -1,6 +1,6 @@
 """AP on slides that are pasted together from a split's images: one by one, in tridet's tiles, and in SAHI's.
 
-python -m bench.slides --data BCCD --split test --checkpoint RUN --tile-size 640
+python -m bench.harness.slides --data BCCD --split test --checkpoint RUN --tile-size 640
 """
 
 from __future__ import annotations
