@@ -14,6 +14,7 @@ from tridet.ops.anchors.match_boxes import match_boxes
 from tridet.ops.anchors.sample_boxes import Samples, sample_boxes
 from tridet.ops.anchors.sampled_loss import roi_loss, rpn_loss
 from tridet.ops.attention.deformable_attention import deformable_attention
+from tridet.ops.augment.augment_images import augment_images
 from tridet.ops.boxes.box_iou import box_iou, generalized_box_iou
 from tridet.ops.boxes.iou_loss import complete_box_iou_loss, distance_box_iou_loss, generalized_box_iou_loss
 from tridet.ops.dense.dense_assign import dense_assign
@@ -52,6 +53,7 @@ __all__ = [
     "SetConfig",
     "TaskAligned",
     "anchor_grid",
+    "augment_images",
     "batch_norm_act",
     "batched_nms",
     "box_iou",
