@@ -1,7 +1,7 @@
 """Times the host's share of a step and of each drop-in, on a Linux machine with Triton and without a GPU.
 
 At a few images per GPU, the host sets the pace. Kernels here are launched on a GPU that does nothing, and the models
-are ResNet-50 detectors with an eighth of the channels, on two tiny images. What is left is Python, the dispatcher,
+have an eighth of their channels, but for MobileNet's body. Each takes two tiny images. What is left is Python, the dispatcher,
 autograd and Triton's launcher. The driver, cuDNN and waits for the device are left out on both sides, so read the
 ratio and not the milliseconds. With no NAME, it also writes bench/results/CPU_NAME/host_time.md.
 """
@@ -10,6 +10,7 @@ import argparse
 import copy
 import cProfile
 import functools
+import importlib
 import itertools
 import multiprocessing
 import os
@@ -21,7 +22,7 @@ import time
 import torch
 
 import tridet
-from bench import idle_gpu, report
+from bench import host_glue, idle_gpu, report
 from bench.cases import yolo_loss
 from bench.detectors import OWN_FAMILIES, on_lists, stock_model
 from bench.harness.cost import count
@@ -29,41 +30,58 @@ from bench.harness.inputs import setting
 from tridet import ops
 
 STEP_TARGET = 0.5  # of torchvision's host time
+REPLAY_TARGET = 0.2
 YOLO_TARGET = 0.25  # of the peer's
 LAUNCH_TARGET = 30  # microseconds
 SIDE = 32
 # Padded sizes of up to 8 times the smallest, which is the first. Arithmetic would show in larger ones.
 SIZES = [(SIDE * rows, SIDE * columns) for rows in range(1, 9) for columns in range(1, 8 // rows + 1)]
-FEW_BOXES = {
-    "fcos": {"topk_candidates": 8},
-    "retinanet": {"topk_candidates": 8},
-    "faster_rcnn": {
-        "box_batch_size_per_image": 4,
-        "rpn_pre_nms_top_n_train": 8,
-        "rpn_pre_nms_top_n_test": 8,
-        "rpn_post_nms_top_n_test": 4,
-    },
+FEW_PROPOSALS = {
+    "box_batch_size_per_image": 4,
+    "rpn_pre_nms_top_n_train": 8,
+    "rpn_pre_nms_top_n_test": 8,
+    "rpn_post_nms_top_n_test": 4,
 }
+FEW_BOXES = {"fcos": {"topk_candidates": 8}, "retinanet": {"topk_candidates": 8}, "faster_rcnn": FEW_PROPOSALS}
+# Most of their layers are not run by the executor, so they have a target only with graphs.
+UNFUSED = {"faster_rcnn_v2": FEW_PROPOSALS, "faster_rcnn_mobilenet": FEW_PROPOSALS}
 STEP_COLUMNS = ["Step", "tridet, ms", "torchvision, ms", "Ratio", f"At most {STEP_TARGET}"]
+REPLAY_COLUMNS = ["Step as CUDA graphs", "tridet, ms", "Stock, ms", "Ratio", f"At most {REPLAY_TARGET}"]
 YOLO_COLUMNS = ["Loss, forward and backward", "tridet, ms", "Peer, ms", "Ratio", f"At most {YOLO_TARGET}"]
 DROP_IN_COLUMNS = ["Drop-in", "Microseconds", "Launches, PyTorch's included", "Per launch", f"At most {LAUNCH_TARGET}"]
 
 
+def narrowed_heads(model):
+    """With every width after the backbone's body at an eighth."""
+    for name, tensor in model.named_parameters():
+        if not name.startswith("backbone.body"):
+            narrow(tensor, axes=1 if "inner_blocks" in name else 2)
+    return model
+
+
+def narrow(tensor, axes=2):
+    shape = [size // 8 if axis < axes and size % 64 == 0 else size for axis, size in enumerate(tensor.shape)]
+    tensor.data = tensor.data.flatten()[: torch.Size(shape).numel()].clone().view(shape)
+
+
 @functools.cache
 def narrow_model(family, own_model):
-    model = stock_model(family, num_classes=3, min_size=SIDE, max_size=8 * SIDE, **FEW_BOXES[family])
+    model = stock_model(family, num_classes=3, min_size=SIDE, max_size=8 * SIDE, **(FEW_BOXES | UNFUSED)[family])
     if own_model:
         model = tridet.models.from_torchvision(model)
+    if "mobilenet" in family:  # its backbone is narrow as it is, and its channels are not multiples of 64
+        return narrowed_heads(model)
     for tensor in (*model.parameters(), *model.buffers()):
-        shape = [size // 8 if axis < 2 and size % 64 == 0 else size for axis, size in enumerate(tensor.shape)]
-        tensor.data = tensor.data.flatten()[: torch.Size(shape).numel()].clone().view(shape)
+        narrow(tensor)
     return model
 
 
 def make_step(family, variant, training):
     """A function of images: forward and backward in bfloat16, or inference."""
     model = copy.deepcopy(narrow_model(family, own_model=variant == "own model")).train(training)
-    forward = tridet.accelerate(model) if variant == "accelerated" else model
+    forward = model
+    if variant in ("accelerated", "captured"):
+        tridet.accelerate(model, capture=variant == "captured")
     if variant == "own model":
         model.to(memory_format=torch.channels_last)
         forward = on_lists(model if training else model.predict, model.config)
@@ -80,6 +98,7 @@ def make_step(family, variant, training):
                 assert parameter.grad is not None
                 parameter.grad = None
 
+    step.model = model
     return step
 
 
@@ -126,7 +145,33 @@ def step_row(family, variant, training, new_sizes, profile):
         ours, theirs = map(min, zip(*time_steps(steps, SIZES[:1] * 20)))
     if profile:
         show_profile(lambda: time_steps(steps[:1], SIZES[1:] if new_sizes else SIZES[:1] * 20))
-    return ratio_cells(ours, theirs, STEP_TARGET)
+    return ratio_cells(ours, theirs, None if family in UNFUSED else STEP_TARGET)
+
+
+def replay_row(family, training, profile):
+    """The whole call: the transform, the checks of the model, copying inputs and outputs, and handing out gradients."""
+    steps = [make_step(family, "captured", training), make_step(family, "torchvision", training)]
+    time_steps(steps[:1], SIZES[:1] * 4)
+    before = tridet.patch.report(steps[0].model).replays
+    ours, theirs = map(min, zip(*time_steps(steps, SIZES[:1] * 20)))
+    for stage, replays in tridet.patch.report(steps[0].model).replays.items():
+        assert replays.replayed == before[stage].replayed + 20, f"{stage}: {replays}"
+    if profile:
+        show_profile(lambda: time_steps(steps[:1], SIZES[:1] * 20))
+    return ratio_cells(ours, theirs, REPLAY_TARGET)
+
+
+def fill_every_sample():
+    """No kernel runs, so a box head would get no samples. In real training it gets all that it asks for."""
+    sampling = importlib.import_module("tridet.ops.anchors.sample_boxes")._sample_boxes
+    allocate = sampling.results
+
+    def filled(*inputs, **options):
+        samples = allocate(*inputs, **options)
+        samples.counts.fill_(options["samples"])
+        return samples
+
+    sampling.results = filled
 
 
 def yolo_row(model, repeats, profile):
@@ -143,7 +188,7 @@ def yolo_row(model, repeats, profile):
 
 def ratio_cells(ours, theirs, target):
     ratio = ours / theirs
-    return [f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}", f"{ratio:.2f}", report.verdict(target / ratio)]
+    return [f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}", f"{ratio:.2f}", report.verdict(target / ratio) if target else ""]
 
 
 def drop_ins():
@@ -202,7 +247,17 @@ def step_rows():
     for (family, variant), mode, sizes in itertools.product(models, ("training", "inference"), ("fixed", "changing")):
         name = f"{family} {variant} {mode} {sizes} sizes"
         rows[name] = functools.partial(step_row, family, variant, mode == "training", sizes == "changing")
+    for family, mode in itertools.product(UNFUSED, ("training", "inference")):
+        row = functools.partial(step_row, family, "accelerated", mode == "training", new_sizes=False)
+        rows[f"{family} accelerated {mode} fixed sizes"] = row
     return rows
+
+
+def replay_rows():
+    return {
+        f"{family} captured {mode}": functools.partial(replay_row, family, mode == "training")
+        for family, mode in itertools.product(FEW_BOXES | UNFUSED, ("training", "inference"))
+    }
 
 
 def yolo_rows():
@@ -237,7 +292,14 @@ def main():
     text = ""
     with tempfile.TemporaryDirectory() as folder:
         idle_gpu.install(folder)
-        tables = ((STEP_COLUMNS, step_rows()), (YOLO_COLUMNS, yolo_rows()), (DROP_IN_COLUMNS, drop_in_rows()))
+        fill_every_sample()
+        tables = (
+            (STEP_COLUMNS, step_rows()),
+            (REPLAY_COLUMNS, replay_rows()),
+            (YOLO_COLUMNS, yolo_rows()),
+            (host_glue.COLUMNS, host_glue.rows()),
+            (DROP_IN_COLUMNS, drop_in_rows()),
+        )
         for columns, rows in tables:
             lines = []
             for name, row in rows.items():

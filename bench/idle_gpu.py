@@ -5,11 +5,13 @@ products only allocate their results. Every allocation is zeroed, so an index th
 This changes the process for good.
 """
 
+import contextlib
 import ctypes
 import os
 import subprocess
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
@@ -58,6 +60,7 @@ def install(folder):
     _activate_triton()
     _skip_arithmetic()
     _set_up_allocator()
+    _add_graphs()
     torch.Tensor.is_cpu = False  # so that Python code takes the branches of a GPU
 
 
@@ -94,6 +97,29 @@ def _set_up_allocator():
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
     libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+
+
+def _add_graphs():
+    """A capture just runs its work. A replay is one launch and two fills for the generator, as PyTorch's is."""
+    from tridet.runtime import graphs
+
+    stream = SimpleNamespace(wait_stream=lambda other: None)
+    seed = torch.zeros(1, dtype=torch.int64)
+    stand_ins = {
+        "CUDAGraph": lambda: SimpleNamespace(replay=lambda: [seed.fill_(0) for _ in range(3)]),
+        "graph": lambda *_, **__: contextlib.nullcontext(),
+        "graph_pool_handle": object,
+        "Stream": lambda device: stream,
+        "current_stream": lambda device=None: stream,
+        "stream": contextlib.nullcontext,
+        "device": contextlib.nullcontext,
+        "is_current_stream_capturing": lambda: False,
+        "memory_reserved": lambda: 0,
+        "mem_get_info": lambda: (2**40, 2**40),
+        "get_rng_state": lambda device: torch.get_rng_state(),
+    }
+    vars(torch.cuda).update(stand_ins)
+    graphs.DEVICE_TYPES.append("cpu")
 
 
 def _convolution(x, weight, bias, stride, padding, *_):

@@ -4,7 +4,8 @@ Every contender starts from the same weights, resizes and pads the images, and e
 detections. "torchvision" is the stock model, under autocast on a GPU. "compiled" adds channels-last, a compiled
 backbone and heads, and a fused optimiser. "compiled with graphs" also replays those parts as CUDA graphs: the rest of
 torchvision's model reads from the device, and so cannot be captured. "accelerated and compiled" is
-`torch.compile` of the whole accelerated model. In float16 every contender trains with a gradient scaler.
+`torch.compile` of the whole accelerated model. "accelerated with graphs" is `accelerate(model, capture=True)`, with a
+fused optimiser as its compiled peer has. In float16 every contender trains with a gradient scaler.
 """
 
 import copy
@@ -25,6 +26,16 @@ CANDIDATES = 500  # scores above the threshold in an image of COCO's size, and i
 MAX_MASKS = 20  # each costs a pass through a mask or keypoint head
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 COMPILED_TRIDET = "accelerated and compiled"
+CAPTURED = "accelerated with graphs"
+# By family and whether it trains, the speed-up that `capture=True` aims at over the stock model and the best peer.
+CAPTURE_TARGETS = {
+    ("fcos", True): (5, 2.5),
+    ("faster_rcnn", True): (5, 2.5),
+    ("faster_rcnn_v2", True): (3, 2),
+    ("faster_rcnn_mobilenet", True): (3, 2),
+    ("mask_rcnn", False): (4, None),
+    ("keypoint_rcnn", False): (4, None),
+}
 
 
 def inputs(family, s):
@@ -117,6 +128,8 @@ def make_step(model, contender, s):
         return compiled_step(model, s, graphs)
     if contender == COMPILED_TRIDET:
         return script_step(torch.compile(tridet.accelerate(model)), s, fused=True)
+    if contender == CAPTURED:
+        return script_step(tridet.accelerate(model, capture=True), s, fused=True)
     return script_step(tridet.accelerate(model) if contender == "accelerated" else model, s)
 
 
@@ -174,6 +187,13 @@ def on_gpu(family):
     ]
 
 
+def captured(family, training):
+    """With its own title, since it is compared with the eager stock model too."""
+    targets = dict(zip(("torchvision", "compiled with graphs"), CAPTURE_TARGETS.get((family, training), (None, None))))
+    row = case(family, training, 2, variants=(CAPTURED,), gpu=targets, stage="graphs", seconds=70)
+    return dataclasses.replace(row, name=f"{row.name} with capture=True")
+
+
 def on_cpu(family, training, **fields):
     return case(family, training, 1, (256, 320), torch.float32, **{"cpu": {"torchvision": 1}} | fields)
 
@@ -186,6 +206,7 @@ CASES = [
         if family not in OWN_FAMILIES
         for training in (True, False)
     ),
+    *(captured(family, training) for family in FAMILIES for training in (True, False)),
     case("mask_rcnn", True, 2, options={"boxes": 100}, gpu={"torchvision": None}, stage="settings", seconds=10),
     case("mask_rcnn", False, 2, options={"masks": 100}, gpu={"torchvision": None}, stage="settings", seconds=10),
     *(

@@ -181,6 +181,7 @@ class StandIn:
             "CUDAGraph": lambda: Graph(self),
             "graph": self.graph,
             "is_current_stream_capturing": lambda: self.capturing is not None,
+            "synchronize": lambda device=None: None,
             "empty_cache": lambda: None,
             "memory_reserved": self.memory_reserved,
             "memory_allocated": lambda: 0,

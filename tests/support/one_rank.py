@@ -25,11 +25,14 @@ with joined(device):
         first = toy.model(name, stock.CLASSES, frozen_norm=True).to(device, memory_format=torch.channels_last)
         ranks.copy_from_first(first.buffers())
         results = []
-        for group in (ranks.group, None):
+        for group, capture in [(None, False), (ranks.group, False), (ranks.group, device.type == "cuda")]:
             torch.manual_seed(0)
             model = copy.deepcopy(first)
-            step = TrainStep(model, torch.optim.SGD(model.parameters(), 0.01), precision="fp32", process_group=group)
-            results.append([step(batch) for _ in range(2)][-1])  # which follows from the first step's gradients
-        for key, expected in results[1].items():
-            assert_agree(results[0][key], expected, 1e-4, name=f"{name}'s {key}")
+            optimizer = torch.optim.SGD(model.parameters(), 2**-10, fused=True)
+            step = TrainStep(model, optimizer, precision="fp32", process_group=group, capture=capture)
+            results.append([step(batch) for _ in range(4)][-1])  # which follows from the earlier steps' gradients
+        for result in results[1:]:
+            for key, expected in results[0].items():
+                assert_agree(result[key], expected, 1e-4, name=f"{name}'s {key}")
+        del step  # NCCL cannot end while a graph holds one of its collectives
     dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""Captured steps. Without a GPU the work runs eagerly in the graphs' place, which still tests all that is around it."""
+"""Captured steps, on a GPU or on the stand-in for CUDA graphs."""
 
 import copy
 import weakref
@@ -20,14 +20,7 @@ OPTIONS = {
     },  # every anchor and proposal is sampled, so nothing is left to chance
 }
 each_family = pytest.mark.parametrize("name", OPTIONS)
-
-
-@pytest.fixture(autouse=True)
-def _graphs_on_any_device(device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-    if device.type != "cuda":
-        monkeypatch.setattr(CudaGraphs, "__init__", lambda graphs, device, report=None: None)
-        monkeypatch.setattr(CudaGraphs, "run", lambda graphs, work, batch, room=0: work(batch))
+pytestmark = pytest.mark.usefixtures("cuda_graphs")
 
 
 def detector(name, device):
@@ -91,15 +84,6 @@ def test_captured_inference_equals_eager(name, device):
             assert_agree(actual, wanted)
 
 
-@pytest.fixture
-def replays(monkeypatch):
-    """Grows by one at each replay of a graph."""
-    seen = []
-    replay = torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: seen.append(replay(graph)))
-    return seen
-
-
 @pytest.mark.gpu
 @pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize(
@@ -110,12 +94,12 @@ def replays(monkeypatch):
         ("faster_rcnn_tiny", {"recipe": "alternating"}),
     ],
 )
-def test_a_run_is_captured_by_default_and_learns_the_same_weights(name, options, settings, replays):
+def test_a_run_is_captured_by_default_and_learns_the_same_weights(name, options, settings, cuda_graphs):
     settings |= toy.settings(name) | options
     eager = train(**settings | {"capture": False}).model
-    assert not replays
+    assert not cuda_graphs.replays
     captured = train(**settings, overwrite=True).model
-    assert replays
+    assert cuda_graphs.replays
     # A captured step has its learning rate in float32, and an eager one in float64.
     torch.testing.assert_close(captured.state_dict(), eager.state_dict(), rtol=1e-4, atol=1e-4)
 
@@ -125,13 +109,13 @@ def test_a_run_is_captured_by_default_and_learns_the_same_weights(name, options,
     ("free", "options", "captured"),
     [(1, {}, False), (1, {"capture": True}, True), (6, {}, True), (6, {"train_sizes": (48, 256), "steps": 30}, True)],
 )
-def test_by_default_graphs_leave_room_for_the_largest_shape(free, options, captured, settings, replays, monkeypatch):
+def test_by_default_graphs_leave_room_for_the_largest_shape(free, options, captured, settings, cuda_graphs, monkeypatch):
     """`free` is in units of a step's peak memory."""
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 0)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 1)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free, None))
     train(**settings | {"max_size": 352} | options)
-    assert bool(replays) == captured
+    assert bool(cuda_graphs.replays) == captured
 
 
 def test_a_dropped_step_frees_its_graphs_without_the_collector(device):
@@ -152,3 +136,13 @@ def test_an_optimiser_that_would_read_the_device_is_refused(optimizer, precision
     model = detector("fcos_tiny", device)
     with pytest.raises(ValueError, match="fused=True"):
         TrainStep(model, optimizer(model.parameters(), 0.1), precision=precision, capture=True)
+
+
+def test_graphs_can_be_dropped_before_a_process_group_ends_and_then_come_back(device, cuda_graphs):
+    graphs, x = CudaGraphs(device), torch.ones(2, device=device)
+    for _ in range(2):
+        results = [graphs.run(torch.neg, x * number) for number in range(EAGER_CALLS + 1)]
+        assert results[-1].tolist() == [-EAGER_CALLS] * 2
+        CudaGraphs.drop_all()
+        assert not graphs.graphs
+    assert cuda_graphs.replays == 2

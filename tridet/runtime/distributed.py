@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tridet.runtime.graphs import CudaGraphs
+
 Value = TypeVar("Value")
 _TIMEOUT = datetime.timedelta(hours=1)  # the others wait while the first scores a large validation split
 
@@ -76,5 +78,6 @@ def joined(device: torch.device) -> Iterator[Ranks]:
             has_nccl = device.type == "cuda" and dist.is_nccl_available()  # Windows has none
             dist.init_process_group("nccl" if has_nccl else "gloo", timeout=_TIMEOUT)
             stack.callback(dist.destroy_process_group)
+            stack.callback(CudaGraphs.drop_all)
         several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         yield Ranks(dist.group.WORLD if several else None)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import gc
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -105,6 +106,8 @@ class CudaGraphs(Generic[Inputs, Result]):
         report: Called with a line that says, for each shape, whether it is captured or stays eager.
     """
 
+    _all: ClassVar[weakref.WeakSet[CudaGraphs[Any, Any]]] = weakref.WeakSet()
+
     def __init__(self, device: torch.device, report: Callable[[str], object] | None = None) -> None:
         if device.type not in DEVICE_TYPES:
             raise ValueError(f"capture needs a CUDA GPU, and the model is on {device}")
@@ -114,6 +117,17 @@ class CudaGraphs(Generic[Inputs, Result]):
         self._calls = Counter[Shape]()
         self._peaks: dict[Shape, int] = {}  # the bytes that each shape's last eager call needed
         self._pool = GraphPool(device)
+        self._all.add(self)
+
+    @classmethod
+    def drop_all(cls) -> None:
+        """NCCL waits for ever to end a group while a graph holds one of its collectives."""
+        for holder in cls._all:
+            if holder.graphs:
+                torch.cuda.synchronize(holder.device)
+                holder.graphs.clear()
+                holder._calls.clear()
+                holder._pool = GraphPool(holder.device)
 
     def run(self, work: Callable[[Inputs], Result], batch: Inputs, room: float = 0.0) -> Result:
         """Capture only if the GPU has `room` times the work's peak memory for the graphs and for eager calls."""

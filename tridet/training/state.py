@@ -13,6 +13,7 @@ from tridet.models.backbones.catalog import BACKBONES
 from tridet.runtime.backend import uses_triton
 from tridet.runtime.devices import device_of
 from tridet.runtime.distributed import Ranks
+from tridet.runtime.graphs import why_no_graphs
 from tridet.runtime.reporter import Reporter
 from tridet.training.config import TrainConfig
 from tridet.training.optim.optimizer import EMA, make_optimizer
@@ -80,6 +81,5 @@ class TrainState:
 
     def _can_capture(self) -> bool:
         """A graph cannot hold a read from the device, which PyTorch's ops make and someone else's backbone may."""
-        lone_gpu = self.device.type == "cuda" and not torch.version.hip and self.ranks.group is None
         known_code = self.model.config.backbone in BACKBONES and uses_triton(torch.empty(0, device=self.device))
-        return lone_gpu and known_code and not torch.is_anomaly_enabled()
+        return self.ranks.group is None and known_code and why_no_graphs(self.device) is None

@@ -19,6 +19,7 @@ from tridet.core.structures import Batch
 from tridet.runtime.devices import Precision, autocast, compute_dtype, device_of
 from tridet.runtime.graphs import Compiled, CudaGraphs
 from tridet.runtime.nested import map_tensors
+from tridet.runtime.torch_internals import foreach_copy_
 
 
 class TrainStep:
@@ -31,6 +32,8 @@ class TrainStep:
         process_group: Average gradients and normalise losses over these ranks.
         compile: Compile the model as one graph per shape.
         capture: Replay the whole step as one CUDA graph per shape. The optimiser must be fused or capturable.
+            With a `process_group`, the gradients are averaged after the backward pass, and not during it.
+            Delete the step before destroying the group, since NCCL waits for its graphs.
         capture_room: Leave a shape eager unless the GPU has this many times a step's memory free.
         largest_area: The height times the width of the largest batch to come, for whose step that room is kept.
         report: Called with a line that says, for each shape, whether it is captured or stays eager.
@@ -51,8 +54,6 @@ class TrainStep:
         largest_area: int = 0,
         report: Callable[[str], object] | None = None,
     ) -> None:
-        if capture and process_group is not None:
-            raise ValueError("capture works in one process only: under torchrun, use compile alone")
         self.optimizer = optimizer
         self.clip_norm = clip_norm
         self.accumulate = accumulate
@@ -64,7 +65,11 @@ class TrainStep:
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._forward: Any = Compiled(model) if compile else model
-        if process_group is not None:
+        if process_group is not None and capture:  # DDP's hooks and buckets change on the host from step to step
+            if self.device.type == "cuda" and "nccl" not in dist.get_backend(process_group):
+                raise ValueError("a CUDA graph can hold only NCCL's collectives: leave capture off for this group")
+            _broadcast(model, process_group)
+        elif process_group is not None:
             self._forward = _data_parallel(self._forward, process_group)
         self._graphs: CudaGraphs[Batch, dict[str, Tensor]] | None = None
         if capture:
@@ -101,7 +106,7 @@ class TrainStep:
     def _update(self, batch: Batch) -> dict[str, Tensor]:
         passes = []
         for number, part in enumerate(_parts(batch, self.accumulate), 1):
-            local = self.process_group is not None and number < self.accumulate
+            local = isinstance(self._forward, DistributedDataParallel) and number < self.accumulate
             with self._forward.no_sync() if local else contextlib.nullcontext():
                 with autocast(self.device, self.dtype):
                     losses = self._forward(part, self.process_group)
@@ -110,6 +115,8 @@ class TrainStep:
                     values = values / self.accumulate
                 self.scaler.scale(values.sum()).backward()
             passes.append(values.detach())
+        if self.process_group is not None and self._graphs is not None:
+            _average_gradients(self._parameters, self.process_group)
         if self.clip_norm:
             self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self._parameters, self.clip_norm, foreach=self.device.type != "mps")
@@ -124,6 +131,23 @@ def _data_parallel(model: nn.Module, group: dist.ProcessGroup) -> DistributedDat
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
     return DistributedDataParallel(model, process_group=group, **options)
+
+
+def _broadcast(model: nn.Module, group: dist.ProcessGroup) -> None:
+    """Start every rank from the first one's weights, as DDP does."""
+    for tensor in model.state_dict().values():
+        dense = tensor.contiguous()
+        dist.broadcast(dense, dist.get_global_rank(group, 0), group)
+        tensor.copy_(dense)
+
+
+def _average_gradients(parameters: list[Tensor], group: dist.ProcessGroup) -> None:
+    """In one collective, which a graph can hold. Every rank must have gradients for the same parameters."""
+    # As they lie in memory, which is alike on all ranks, so that a channels-last gradient needs no copy of its own.
+    gradients = [x.grad.as_strided([x.numel()], [1]) for x in parameters if x.grad is not None]
+    joined = torch.cat(gradients).div_(group.size())
+    dist.all_reduce(joined, group=group)
+    foreach_copy_(gradients, joined.split([len(gradient) for gradient in gradients]))
 
 
 def _parts(batch: Batch, count: int) -> list[Batch]:

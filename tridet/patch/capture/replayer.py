@@ -101,6 +101,10 @@ class Replayer:
         finally:
             self._lock.release()
 
+    def count_eager(self, reason: str) -> None:
+        """Count a call that did not come to `run`."""
+        self._eager[reason] += 1
+
     def status(self) -> Replays:
         return Replays(self._count_graphs(), self._replayed, dict(self._eager))
 

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from torch import nn
 from torchvision.models.detection import FCOS, RetinaNet
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 
 from tridet import ops
-from tridet.fusion import fuse
+from tridet.fusion import fuse, fuse_norms
 from tridet.fusion.coverage import coverage, fused_weights
 from tridet.fusion.swap import Swapped, has_replaced_methods, is_custom, swap, unswap_all
-from tridet.patch.reporting import NOT_ACCELERATED, Report
+from tridet.patch.reporting import NOT_ACCELERATED, Replays, Report
 from tridet.patch.torchvision.anchors import FastAnchorGenerator
 from tridet.patch.torchvision.dense import FastFCOS, FastRetinaNet
 from tridet.patch.torchvision.rcnn import RCNNS
 from tridet.patch.torchvision.roi_heads import FastMultiScaleRoIAlign, FastRoIHeads
 from tridet.patch.torchvision.rpn import FastRegionProposalNetwork
+from tridet.patch.torchvision.stages import graphs_of, set_capture
 from tridet.patch.torchvision.transform import FastTransform
+from tridet.runtime.replay import replayed
 
 _PARTS = (FastTransform, FastAnchorGenerator, FastRegionProposalNetwork, FastRoIHeads, FastMultiScaleRoIAlign)
 _FAST = (*RCNNS, FastFCOS, FastRetinaNet, *_PARTS)
@@ -33,7 +37,7 @@ def recognises(model: nn.Module) -> bool:
     return bool(_detectors(model))
 
 
-def accelerate(model: nn.Module) -> Report:
+def accelerate(model: nn.Module, capture: bool = False) -> Report:
     for detector in _detectors(model).values():
         for module in detector.modules():
             swap(module, *_FAST)
@@ -42,6 +46,9 @@ def accelerate(model: nn.Module) -> Report:
         for name in ("backbone", "head"):
             if isinstance(part := getattr(detector, name, None), nn.Module):
                 fuse(part)
+        if isinstance(heads := getattr(detector, "roi_heads", None), nn.Module):
+            fuse_norms(heads)
+        set_capture(detector, capture)
     outcome = report(model)
     if not outcome.accelerated and not any(counts.fused for counts in outcome.convolutions.values()):
         restore(model)
@@ -51,24 +58,33 @@ def accelerate(model: nn.Module) -> Report:
 
 def restore(model: nn.Module) -> None:
     for detector in _detectors(model).values():
+        set_capture(detector, False)
         unswap_all(detector)
 
 
 def report(model: nn.Module) -> Report:
-    outcome = Report([], {}, {})
+    replays: dict[str, Replays] = {}
+    outcome = Report([], {}, {}, replays)
     for root, detector in _detectors(model).items():
-        fused = fused_weights(detector)
-        for path, module in detector.named_modules(prefix=root):
-            parent, _, name = path.rpartition(".")
-            if isinstance(module, (*_STOCK, ops.MultiScaleRoIAlign)) or name in _PART_NAMES:
-                outcome.add(path, _why_left_alone(module))
-            elif path in (f"{root}.backbone", f"{root}.head", f"{root}.rpn.head") or parent == f"{root}.roi_heads":
-                counts = coverage(module, fused, _common_obstacle(path, detector, outcome))
-                if name == "backbone" and is_custom(module) and not counts.fused:
-                    outcome.add(path, "it is custom")
-                elif counts.total:
-                    outcome.add_convolutions(path, counts)
+        graphs = graphs_of(detector)
+        replays.update(graphs.status(root) if graphs else {})
+        with replayed() if graphs else contextlib.nullcontext():
+            _add_parts(outcome, root, detector)
     return outcome
+
+
+def _add_parts(outcome: Report, root: str, detector: nn.Module) -> None:
+    fused = fused_weights(detector)
+    for path, module in detector.named_modules(prefix=root):
+        parent, _, name = path.rpartition(".")
+        if isinstance(module, (*_STOCK, ops.MultiScaleRoIAlign)) or name in _PART_NAMES:
+            outcome.add(path, _why_left_alone(module))
+        elif path in (f"{root}.backbone", f"{root}.head", f"{root}.rpn.head") or parent == f"{root}.roi_heads":
+            counts = coverage(module, fused, _common_obstacle(path, detector, outcome))
+            if name == "backbone" and is_custom(module) and not counts.fused:
+                outcome.add(path, "it is custom")
+            elif counts.total:
+                outcome.add_convolutions(path, counts)
 
 
 def _why_left_alone(part: nn.Module) -> str | None:
@@ -86,5 +102,5 @@ def _common_obstacle(path: str, detector: nn.Module, outcome: Report) -> str | N
     if not any(isinstance(module, Swapped) for module in detector.modules()):
         return "a model that has not been accelerated"
     if parent.endswith(".roi_heads"):
-        return "RoI heads, whose layers tridet never fuses"
+        return "RoI heads, in which only live batch norm is fused, under CUDA graphs and on large maps"
     return f"{parent}, which is left alone" if name == "head" and parent in outcome.left_alone else None

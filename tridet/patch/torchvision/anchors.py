@@ -43,14 +43,14 @@ class FastAnchorGenerator(Swapped, AnchorGenerator):
             setattr(self, CACHE, (list(self.cell_anchors), list(map(_version, self.cell_anchors)), cells))
         return cells
 
-    def shared(self, images: ImageList, features: Sequence[Tensor]) -> Tensor:
-        """The [A, 4] anchors that all images have."""
+    def shared(self, images: Tensor, features: Sequence[Tensor]) -> Tensor:
+        """The [A, 4] anchors that all images of the padded batch have."""
         shapes = [level.shape[2:] for level in features]
-        steps = torchvision_steps(shapes, images.tensors.shape[2:])
+        steps = torchvision_steps(shapes, images.shape[2:])
         anchors = ops.anchor_grid(self.cells(), shapes, steps, features[0].device)
         return anchors.double() if features[0].dtype == torch.float64 else anchors
 
     def forward(self, image_list: ImageList, feature_maps: list[Tensor]) -> list[Tensor]:
         if self.why_left_alone():
             return super().forward(image_list, feature_maps)
-        return list(self.shared(image_list, feature_maps).repeat(len(image_list.image_sizes), 1, 1).unbind())
+        return list(self.shared(image_list.tensors, feature_maps).repeat(len(image_list.image_sizes), 1, 1).unbind())

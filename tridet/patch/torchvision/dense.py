@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 from torchvision.models.detection import _utils, fcos, retinanet
-from torchvision.models.detection.image_list import ImageList
 
 from tridet import ops
-from tridet.core.structures import Detections
+from tridet.core.structures import Batch, Detections
 from tridet.detection import stock
 from tridet.detection.dense import fcos_detections, retinanet_detections
 from tridet.fusion.executor.network import Network
 from tridet.fusion.heads import fcos_outputs, read_fcos_head, read_retinanet_head, retinanet_outputs
 from tridet.fusion.swap import Swapped
 from tridet.patch.torchvision.anchors import FastAnchorGenerator
-from tridet.patch.torchvision.inputs import Inputs, prepare, run_backbone
+from tridet.patch.torchvision.inputs import prepare, targets_of
 from tridet.patch.torchvision.parts import declines, find_custom_part
+from tridet.patch.torchvision.stages import Maps, Staged, note_unstaged, run_network
 from tridet.patch.torchvision.transform import Dicts
 
 _FCOS_PARTS = {
@@ -40,18 +41,22 @@ _RETINANET_PARTS = {
 
 
 def _forward(
-    model: FastFCOS | FastRetinaNet, images: Sequence[Tensor], targets: Dicts | None
+    model: FastFCOS | FastRetinaNet, images: Sequence[Tensor], targets: Dicts | None, stock_forward: Callable[..., Any]
 ) -> dict[str, Tensor] | Dicts:
+    is_left_alone = declines(model)
+    note_unstaged(model, is_left_alone)
+    if is_left_alone:
+        return stock_forward(images, targets)
     batch, inputs = prepare(model, images, targets, labels=range(model.head.classification_head.num_classes))
     if model.training:
         inputs.read()
-    result = model.run(batch, list(run_backbone(model.backbone, batch).values()), inputs)
+    result = run_network(model, batch, model.run)
     if isinstance(result, dict):  # the losses
         return result
-    return model.transform.postprocess(result.to_list(), batch.image_sizes, [image.shape[-2:] for image in images])
+    return model.transform.postprocess(result.to_list(), inputs.image_shapes, [image.shape[-2:] for image in images])
 
 
-class FastFCOS(Swapped, fcos.FCOS):
+class FastFCOS(Staged, Swapped, fcos.FCOS):
     def why_left_alone(self) -> str | None:
         if reason := find_custom_part(self, _FCOS_PARTS) or self.anchor_generator.why_left_alone():
             return reason
@@ -67,18 +72,19 @@ class FastFCOS(Swapped, fcos.FCOS):
         return [] if self.why_left_alone() else read_fcos_head(self.head, "box", relu=True).networks()
 
     def forward(self, images: list[Tensor], targets: Dicts | None = None) -> dict[str, Tensor] | Dicts:
-        return super().forward(images, targets) if declines(self) else _forward(self, images, targets)
+        return _forward(self, images, targets, super().forward)
 
-    def run(self, batch: ImageList, features: list[Tensor], inputs: Inputs) -> dict[str, Tensor] | Detections:
+    def run(self, batch: Batch, maps: Maps) -> dict[str, Tensor] | Detections:
+        features = list(maps.values())
         heads = fcos_outputs(self.head, features, relu=True)
         strides = list(map(int, self._anchor_sizes()))
-        config, padded_size = stock.fcos_config(self, strides), batch.tensors.shape[2:]
+        config, padded_size = stock.fcos_config(self, strides), batch.images.shape[2:]
         if self.training:
-            return ops.fcos_loss(*heads, inputs.padded, strides, config, padded_size=padded_size, in_strides=True)
-        return fcos_detections(*heads, inputs.sizes, strides, config, padded_size=padded_size, in_strides=True)
+            return ops.fcos_loss(*heads, targets_of(batch), strides, config, padded_size=padded_size, in_strides=True)
+        return fcos_detections(*heads, batch.image_sizes, strides, config, padded_size=padded_size, in_strides=True)
 
 
-class FastRetinaNet(Swapped, retinanet.RetinaNet):
+class FastRetinaNet(Staged, Swapped, retinanet.RetinaNet):
     def why_left_alone(self) -> str | None:
         return find_custom_part(self, _RETINANET_PARTS) or self.anchor_generator.why_left_alone()
 
@@ -86,20 +92,21 @@ class FastRetinaNet(Swapped, retinanet.RetinaNet):
         return [] if self.why_left_alone() else read_retinanet_head(self.head).networks()
 
     def forward(self, images: list[Tensor], targets: Dicts | None = None) -> dict[str, Tensor] | Dicts:
-        return super().forward(images, targets) if declines(self) else _forward(self, images, targets)
+        return _forward(self, images, targets, super().forward)
 
-    def run(self, batch: ImageList, features: list[Tensor], inputs: Inputs) -> dict[str, Tensor] | Detections:
+    def run(self, batch: Batch, maps: Maps) -> dict[str, Tensor] | Detections:
+        features = list(maps.values())
         regressor = self.head.regression_head
         matcher = self.proposal_matcher
         logits, deltas = retinanet_outputs(self.head, features)
-        anchors = self.anchor_generator.shared(batch, features)
+        anchors = self.anchor_generator.shared(batch.images, features)
         if self.training:
             thresholds = matcher.high_threshold, matcher.low_threshold, matcher.allow_low_quality_matches
-            matches = ops.match_boxes(anchors, inputs.padded, *thresholds)
+            matches = ops.match_boxes(anchors, targets_of(batch), *thresholds)
             coding = regressor._loss_type, regressor.box_coder.weights
-            return ops.retinanet_loss(logits, deltas, anchors, matches, inputs.padded, *coding)
+            return ops.retinanet_loss(logits, deltas, anchors, matches, targets_of(batch), *coding)
         return retinanet_detections(
-            *(logits, deltas, anchors, inputs.sizes),
+            *(logits, deltas, anchors, batch.image_sizes),
             score_threshold=self.score_thresh,
             candidates_per_level=self.topk_candidates,
             nms_threshold=self.nms_thresh,

@@ -1,4 +1,4 @@
-"""What every accelerated detector does first: transform, pad and check its inputs, and run its backbone."""
+"""What every accelerated detector does first: transform, pad and check its inputs."""
 
 from __future__ import annotations
 
@@ -6,20 +6,25 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torchvision.models.detection import FCOS, RetinaNet
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
-from torchvision.models.detection.image_list import ImageList
 
-from tridet.core.structures import Targets, upload
+from tridet.core.structures import Batch, Targets, upload
 from tridet.fusion import compute_dtype
 from tridet.fusion.backbone import takes_channels_last
-from tridet.fusion.swap import holds_custom
 from tridet.ops.layers.pad_targets import ANY_LABEL, pad_targets
 from tridet.patch.torchvision.parts import is_ready
+from tridet.patch.torchvision.stages import graphs_of
 from tridet.patch.torchvision.transform import Dicts, FastTransform, Sizes
 
 Detector: TypeAlias = FCOS | RetinaNet | GeneralizedRCNN
+_LEAST_CAPACITY = 128  # no image of COCO has more boxes, and the kernels skip the padding
+
+
+def _capacity(targets: Dicts) -> int:
+    """Rows to pad to, such that few graphs serve all batches."""
+    return max(_LEAST_CAPACITY, 1 << (max(target["boxes"].shape[0] for target in targets) - 1).bit_length())
 
 
 def _without_spare_labels(target: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -27,6 +32,12 @@ def _without_spare_labels(target: dict[str, Tensor]) -> dict[str, Tensor]:
     labels, count = target.get("labels"), target["boxes"].shape[0]
     fits = not isinstance(labels, Tensor) or labels.shape == (count,)
     return target if fits else {**target, "labels": target["labels"].flatten()[:count]}
+
+
+def targets_of(batch: Batch) -> Targets:
+    if batch.targets is None:
+        raise ValueError("targets should not be None")
+    return batch.targets
 
 
 class Inputs:
@@ -37,6 +48,7 @@ class Inputs:
     Args:
         original_shapes: Of the images that the targets belong to, if those were not transformed with them.
         labels: The labels that are allowed. Without this, nothing is checked.
+        rounds_rows: Pad the targets to a round number of rows, and not just to the longest.
     """
 
     def __init__(
@@ -46,6 +58,7 @@ class Inputs:
         device: torch.device,
         original_shapes: Sizes | None = None,
         labels: range | None = None,
+        rounds_rows: bool = False,
     ) -> None:
         self.image_shapes = image_shapes
         self.extent = [tuple(map(max, zip(*image_shapes)))]  # all that pooling needs of them, for a compiler to guard
@@ -57,14 +70,13 @@ class Inputs:
         else:
             trimmed = list(map(_without_spare_labels, targets))
             before = original_shapes or image_shapes
-            self._padded = pad_targets(trimmed, before, image_shapes, device, labels or ANY_LABEL)
+            rows = _capacity(targets) if rounds_rows and targets else 1
+            self._padded = pad_targets(trimmed, before, image_shapes, device, labels or ANY_LABEL, rows)
             self.sizes = self._padded.image_sizes
 
-    @property
-    def padded(self) -> Targets:
-        if self._padded is None:
-            raise ValueError("targets should not be None")
-        return Targets(self._padded.boxes, self._padded.labels, self._padded.counts)
+    def batch(self, images: Tensor) -> Batch:
+        padded = self._padded
+        return Batch(images, self.sizes, padded and Targets(padded.boxes, padded.labels, padded.counts))
 
     def read(self, *counts: Tensor) -> list[list[int]]:
         """[B] tensors as lists. Raises if a box has no area, or a label is not allowed."""
@@ -91,9 +103,7 @@ class Inputs:
 
 # Traced, each image's resizing would reach the backbone as a formula in its size, which takes minutes to compile.
 @torch.compiler.disable
-def prepare(
-    model: Detector, images: Sequence[Tensor], targets: Dicts | None, labels: range
-) -> tuple[ImageList, Inputs]:
+def prepare(model: Detector, images: Sequence[Tensor], targets: Dicts | None, labels: range) -> tuple[Batch, Inputs]:
     if model.training:
         if targets is None:
             raise AssertionError("targets should not be none when in training mode")
@@ -113,13 +123,7 @@ def prepare(
     else:
         batch, targets = transform(images, targets, dtype=compute_dtype(images[0]))
     targets = targets if model.training else None
-    return batch, Inputs(batch.image_sizes, targets, batch.tensors.device, original_shapes, labels)
-
-
-def run_backbone(backbone: nn.Module, batch: ImageList, *consumers: nn.Module) -> dict[str, Tensor]:
-    """The maps by name. They are NCHW if one of the `consumers` is custom."""
-    features = backbone(batch.tensors)
-    features = {"0": features} if isinstance(features, Tensor) else features
-    if any(map(holds_custom, consumers)):
-        return type(features)((name, level.contiguous()) for name, level in features.items())
-    return features
+    # An R-CNN draws a random number for each row, so it must pad alike with graphs and without.
+    rounds_rows = isinstance(model, GeneralizedRCNN) or graphs_of(model) is not None
+    inputs = Inputs(batch.image_sizes, targets, batch.tensors.device, original_shapes, labels, rounds_rows)
+    return inputs.batch(batch.tensors), inputs

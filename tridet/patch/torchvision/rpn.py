@@ -7,7 +7,7 @@ from torchvision.models.detection import _utils
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import RegionProposalNetwork
 
-from tridet.core.structures import Proposals
+from tridet.core.structures import Batch, Proposals
 from tridet.detection import stock
 from tridet.detection.rpn import rpn_losses, rpn_proposals
 from tridet.fusion.executor.network import Network
@@ -15,7 +15,7 @@ from tridet.fusion.replaced import is_stock
 from tridet.fusion.rpn_head import RPNOutputs, read_rpn_head
 from tridet.fusion.swap import Swapped
 from tridet.patch.torchvision.anchors import FastAnchorGenerator
-from tridet.patch.torchvision.inputs import Inputs
+from tridet.patch.torchvision.inputs import Inputs, targets_of
 from tridet.patch.torchvision.parts import declines, find_custom_part
 from tridet.patch.torchvision.transform import Dicts
 
@@ -49,16 +49,16 @@ class FastRegionProposalNetwork(Swapped, RegionProposalNetwork):
         objects = None  # the RPN needs no labels, so its targets may have none
         if self.training and targets is not None:
             objects = [{"boxes": t["boxes"], "labels": t["boxes"].new_zeros(len(t["boxes"])).long()} for t in targets]
-        proposals, losses = self.run(images, features, Inputs(images.image_sizes, objects, images.tensors.device))
+        batch = Inputs(images.image_sizes, objects, images.tensors.device).batch(images.tensors)
+        proposals, losses = self.run(batch, features)
         return unpadded(proposals.boxes, proposals.counts.tolist()), losses
 
-    def run(
-        self, images: ImageList, features: dict[str, Tensor], inputs: Inputs
-    ) -> tuple[Proposals, dict[str, Tensor]]:
+    def run(self, batch: Batch, features: dict[str, Tensor]) -> tuple[Proposals, dict[str, Tensor]]:
         """`forward`, with padded proposals."""
         levels, config, losses = list(features.values()), stock.rpn_config(self), {}
-        outputs, anchors = RPNOutputs(self.head, levels, config.samples), self.anchor_generator.shared(images, levels)
+        outputs = RPNOutputs(self.head, levels, config.samples)
+        anchors = self.anchor_generator.shared(batch.images, levels)
         if self.training:
             per_cell = len(self.anchor_generator.cells()[0])
-            losses = rpn_losses(outputs.at, anchors, per_cell, inputs.padded, inputs.sizes, config)
-        return rpn_proposals(*outputs.everywhere(), anchors, inputs.sizes, config, self.training), losses
+            losses = rpn_losses(outputs.at, anchors, per_cell, targets_of(batch), batch.image_sizes, config)
+        return rpn_proposals(*outputs.everywhere(), anchors, batch.image_sizes, config, self.training), losses

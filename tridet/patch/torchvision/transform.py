@@ -13,6 +13,7 @@ from torchvision.models.detection.image_list import ImageList
 from tridet import ops
 from tridet.core.structures import upload
 from tridet.fusion.swap import Swapped
+from tridet.patch.torchvision.instances import pasted_masks
 from tridet.patch.torchvision.parts import find_custom_part
 
 Dicts = list[dict[str, Tensor]]
@@ -90,7 +91,13 @@ class FastTransform(Swapped, stock.GeneralizedRCNNTransform):
 
     @torch.compiler.disable  # it would be compiled anew as each image's size first changes
     def postprocess(self, result: Dicts, image_shapes: Sizes, original_image_sizes: Sizes) -> Dicts:
-        if self.training or not result or result[0].keys() & {"masks", "keypoints"} or self.why_left_alone():
+        if self.training or not result or self.why_left_alone():
             return super().postprocess(result, image_shapes, original_image_sizes)
         _rescale(result, "boxes", image_shapes, original_image_sizes)
+        if "masks" in result[0]:
+            masks, boxes = ([image[key] for image in result] for key in ("masks", "boxes"))
+            for image, pasted in zip(result, pasted_masks(masks, boxes, original_image_sizes)):
+                image["masks"] = pasted
+        if "keypoints" in result[0]:
+            _rescale(result, "keypoints", image_shapes, original_image_sizes)
         return result
