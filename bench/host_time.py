@@ -1,7 +1,7 @@
 """Times the host's share of a step and of each drop-in, on a Linux machine with Triton and without a GPU.
 
 At a few images per GPU, the host sets the pace. Kernels here are launched on a GPU that does nothing, and the models
-have an eighth of their channels, but for MobileNet's body. Each takes two tiny images. What is left is Python, the dispatcher,
+have an eighth of their channels (MobileNet's body has all), on two tiny images. What is left is Python, the dispatcher,
 autograd and Triton's launcher. The driver, cuDNN and waits for the device are left out on both sides, so read the
 ratio and not the milliseconds. With no NAME, it also writes bench/results/CPU_NAME/host_time.md.
 """
@@ -25,6 +25,7 @@ import tridet
 from bench import host_glue, idle_gpu, report
 from bench.cases import yolo_loss
 from bench.detectors import OWN_FAMILIES, on_lists, stock_model
+from bench.harness import detr_host, yolo_steps
 from bench.harness.cost import count
 from bench.harness.inputs import setting
 from tridet import ops
@@ -48,6 +49,7 @@ UNFUSED = {"faster_rcnn_v2": FEW_PROPOSALS, "faster_rcnn_mobilenet": FEW_PROPOSA
 STEP_COLUMNS = ["Step", "tridet, ms", "torchvision, ms", "Ratio", f"At most {STEP_TARGET}"]
 REPLAY_COLUMNS = ["Step as CUDA graphs", "tridet, ms", "Stock, ms", "Ratio", f"At most {REPLAY_TARGET}"]
 YOLO_COLUMNS = ["Loss, forward and backward", "tridet, ms", "Peer, ms", "Ratio", f"At most {YOLO_TARGET}"]
+DETR_COLUMNS = ["transformers' model, forward and backward", "tridet, ms", "transformers, ms", "Ratio", "Target met"]
 DROP_IN_COLUMNS = ["Drop-in", "Microseconds", "Launches, PyTorch's included", "Per launch", f"At most {LAUNCH_TARGET}"]
 
 
@@ -149,7 +151,7 @@ def step_row(family, variant, training, new_sizes, profile):
 
 
 def replay_row(family, training, profile):
-    """The whole call: the transform, the checks of the model, copying inputs and outputs, and handing out gradients."""
+    """The whole call: the transform, checking the model, copying inputs and outputs, and handing out gradients."""
     steps = [make_step(family, "captured", training), make_step(family, "torchvision", training)]
     time_steps(steps[:1], SIZES[:1] * 4)
     before = tridet.patch.report(steps[0].model).replays
@@ -186,9 +188,22 @@ def yolo_row(model, repeats, profile):
     return ratio_cells(ours, theirs, YOLO_TARGET)
 
 
+def detr_row(make_calls, target, profile):
+    calls = make_calls()
+    times = [list(map(seconds, calls)) for _ in range(22)]
+    if profile:
+        show_profile(lambda: [calls[0]() for _ in range(5)])
+    return ratio_cells(*map(min, zip(*times[2:])), target)
+
+
 def ratio_cells(ours, theirs, target):
     ratio = ours / theirs
-    return [f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}", f"{ratio:.2f}", report.verdict(target / ratio) if target else ""]
+    return [
+        f"{ours * 1e3:.2f}",
+        f"{theirs * 1e3:.2f}",
+        f"{ratio:.2f}",
+        report.verdict(target / ratio) if target else "",
+    ]
 
 
 def drop_ins():
@@ -269,6 +284,10 @@ def yolo_rows():
     }
 
 
+def detr_rows():
+    return {name: functools.partial(detr_row, *row) for name, row in detr_host.rows().items()}
+
+
 def drop_in_rows():
     rows = {}
     for name, (forward, inputs) in drop_ins().items():
@@ -297,6 +316,8 @@ def main():
             (STEP_COLUMNS, step_rows()),
             (REPLAY_COLUMNS, replay_rows()),
             (YOLO_COLUMNS, yolo_rows()),
+            (yolo_steps.COLUMNS, yolo_steps.rows()),
+            (DETR_COLUMNS, detr_rows()),
             (host_glue.COLUMNS, host_glue.rows()),
             (DROP_IN_COLUMNS, drop_in_rows()),
         )

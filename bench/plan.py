@@ -7,7 +7,7 @@ from bench.case import COMPILED_OP_SECONDS, OP_SECONDS, Case, all_cases
 from tridet.diagnostics.workload import all_workloads
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-ORDER = ("first", "tests", "steps", "ops", "compiled", "graphs", "settings", "loader", "export")
+ORDER = ("first", "tests", "steps", "ops", "compiled", "graphs", "capture", "settings", "loader", "export")
 CHECK_SECONDS = 90
 TEST_SECONDS = 240
 BASIS = f"""\

@@ -27,12 +27,14 @@ MAX_MASKS = 20  # each costs a pass through a mask or keypoint head
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 COMPILED_TRIDET = "accelerated and compiled"
 CAPTURED = "accelerated with graphs"
-# By family and whether it trains, the speed-up that `capture=True` aims at over the stock model and the best peer.
+# By family and whether it trains, the speed-ups that `capture=True` aims at: over the stock model and the best peer.
 CAPTURE_TARGETS = {
     ("fcos", True): (5, 2.5),
     ("faster_rcnn", True): (5, 2.5),
     ("faster_rcnn_v2", True): (3, 2),
     ("faster_rcnn_mobilenet", True): (3, 2),
+    ("fcos", False): (None, None),
+    ("faster_rcnn", False): (None, None),
     ("mask_rcnn", False): (4, None),
     ("keypoint_rcnn", False): (4, None),
 }
@@ -187,10 +189,10 @@ def on_gpu(family):
     ]
 
 
-def captured(family, training):
-    """With its own title, since it is compared with the eager stock model too."""
-    targets = dict(zip(("torchvision", "compiled with graphs"), CAPTURE_TARGETS.get((family, training), (None, None))))
-    row = case(family, training, 2, variants=(CAPTURED,), gpu=targets, stage="graphs", seconds=70)
+def captured(family, training, over_stock, over_peer):
+    peers = {"torchvision": over_stock} | ({"compiled with graphs": over_peer} if training else {})
+    fields = {"variants": (CAPTURED,), "gpu": peers, "stage": "capture", "seconds": 70 if training else 15}
+    row = case(family, training, 2, **fields)
     return dataclasses.replace(row, name=f"{row.name} with capture=True")
 
 
@@ -206,7 +208,7 @@ CASES = [
         if family not in OWN_FAMILIES
         for training in (True, False)
     ),
-    *(captured(family, training) for family in FAMILIES for training in (True, False)),
+    *(captured(*step, *targets) for step, targets in CAPTURE_TARGETS.items()),
     case("mask_rcnn", True, 2, options={"boxes": 100}, gpu={"torchvision": None}, stage="settings", seconds=10),
     case("mask_rcnn", False, 2, options={"masks": 100}, gpu={"torchvision": None}, stage="settings", seconds=10),
     *(

@@ -32,7 +32,8 @@ def small_runs():
         }
         small = dataclasses.replace(case, parameters=parameters)
         for contender in (*(() if case.graphs else case.variants), *case.gpu, *case.cpu):
-            runs[f"{small.name}, {small.size}: {contender}"] = small, contender
+            name = small.name.removesuffix(" with capture=True")  # its peers are those of other cases
+            runs[f"{name}, {small.size}: {contender}"] = small, contender
     return [pytest.param(*runs[name], id=name) for name in sorted(runs)]
 
 

@@ -44,7 +44,9 @@ def batches(device):
     ],
 )
 def test_a_captured_step_equals_an_eager_one(name, optimizer, precision, compiled, device, monkeypatch):
-    if device.type != "cuda":  # generating and building code for the CPU would take minutes
+    if compiled and device.type != "cuda":
+        # The compiler refuses to work under the stand-in's recorder, and building code for the CPU would take minutes.
+        monkeypatch.setattr(CudaGraphs, "run", lambda graphs, work, batch, room: work(batch))
         compile_for = torch.compile
         monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: compile_for(*args, backend="eager", **kwargs))
     config = TrainConfig(optimizer=optimizer)
@@ -109,7 +111,9 @@ def test_a_run_is_captured_by_default_and_learns_the_same_weights(name, options,
     ("free", "options", "captured"),
     [(1, {}, False), (1, {"capture": True}, True), (6, {}, True), (6, {"train_sizes": (48, 256), "steps": 30}, True)],
 )
-def test_by_default_graphs_leave_room_for_the_largest_shape(free, options, captured, settings, cuda_graphs, monkeypatch):
+def test_by_default_graphs_leave_room_for_the_largest_shape(
+    free, options, captured, settings, cuda_graphs, monkeypatch
+):
     """`free` is in units of a step's peak memory."""
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 0)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 1)

@@ -11,7 +11,7 @@ from typing import TypeVar
 from torch import nn
 
 from tridet.fusion.coverage import Coverage
-from tridet.patch import torchvision, ultralytics
+from tridet.patch import torchvision, transformers, ultralytics
 from tridet.patch.reporting import Replays, Report, announce
 
 __all__ = ["Coverage", "Replays", "Report", "accelerate", "report", "restore"]
@@ -22,7 +22,8 @@ Model = TypeVar("Model", bound=nn.Module)
 def _library_of(model: nn.Module) -> ModuleType | None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
-    return next((library for library in (torchvision, ultralytics) if library.recognises(model)), None)
+    libraries = torchvision, transformers, ultralytics
+    return next((library for library in libraries if library.recognises(model)), None)
 
 
 def accelerate(model: Model, capture: bool = False) -> Model:
@@ -31,7 +32,8 @@ def accelerate(model: Model, capture: bool = False) -> Model:
     Parameters, state-dict keys, losses and outputs stay as they are. A part that was subclassed or replaced is left
     alone, with a warning that lists what was and was not accelerated. `model` may be a wrapper, such as DDP.
 
-    Of an Ultralytics `YOLO`, the detection loss is moved, unless it differs from tridet's: see docs/ultralytics.md.
+    It also takes an Ultralytics `YOLO` (see docs/ultralytics.md), and transformers' DETR, RT-DETR, D-FINE and their kin
+    (see docs/transformers.md).
 
     Args:
         capture: Replay the forward and backward passes as CUDA graphs, once a padded shape recurs. A call that a graph
@@ -41,9 +43,10 @@ def accelerate(model: Model, capture: bool = False) -> Model:
     if library is None:
         raise ValueError(
             f"{type(model).__name__} has nothing to accelerate: it neither is nor holds one of torchvision's FCOS, "
-            "RetinaNet, Faster R-CNN, Mask R-CNN or Keypoint R-CNN, or an Ultralytics YOLO"
+            "RetinaNet, Faster R-CNN, Mask R-CNN or Keypoint R-CNN, an Ultralytics YOLO, or one of "
+            "transformers' detectors"
         )
-    announce(library.accelerate(model, capture=True) if capture else library.accelerate(model))
+    announce(library.accelerate(model, capture))
     return model
 
 

@@ -104,7 +104,6 @@ def test_under_ddp_the_heads_gradients_are_ready_before_the_bodys_backward_pass(
     finally:
         dist.destroy_process_group()
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
-    print(report(captured).replays)
     pyramid, body = replays.values()
     assert (pyramid, body) == (cuda_graphs.replays - 1, cuda_graphs.replays)
 

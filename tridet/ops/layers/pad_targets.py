@@ -35,6 +35,7 @@ def pad_targets(
     after: Sequence[Sequence[int]],
     device: torch.device,
     labels_allowed: range = ANY_LABEL,
+    least_rows: int = 1,
 ) -> PaddedTargets:
     """Each image's boxes and labels, for images that were resized from the heights and widths `before` to `after`."""
     if len(targets) != len(after):
@@ -54,7 +55,7 @@ def pad_targets(
         joined_boxes.contiguous(),
         joined_labels,
         upload(table, torch.int64, device),
-        length=max(1, *counts),
+        length=max(least_rows, *counts),
         lowest=labels_allowed.start,
         highest=labels_allowed.stop - 1,
     )
