@@ -6,6 +6,7 @@ The models have all their layers, but few channels and queries, and get 8 images
 import copy
 import functools
 import importlib.util
+import warnings
 from unittest.mock import patch
 
 import torch
@@ -15,6 +16,27 @@ from bench.harness import detr
 
 LOSS_TARGET = 0.1  # of transformers' host time
 STEP_TARGET = 0.5
+
+
+def _attention(query, *_, **__):
+    return torch.empty_like(query), query.new_empty(query.shape[:-1], dtype=torch.float32)
+
+
+@functools.cache
+def skip_attentions_arithmetic():
+    """Both kinds of attention only allocate their results, as the idle GPU's convolutions do. This lasts."""
+    like = torch.empty_like
+    stand_ins = {
+        "_scaled_dot_product_flash_attention_for_cpu": _attention,
+        "_scaled_dot_product_flash_attention_for_cpu_backward": lambda _, *rest, **__: tuple(map(like, rest[:3])),
+        "grid_sampler_2d": lambda maps, grid, *_: maps.new_empty(*maps.shape[:2], *grid.shape[1:3]),
+        "grid_sampler_2d_backward": lambda _, maps, grid, *__: (like(maps), like(grid)),
+    }
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):
+        for name, stand_in in stand_ins.items():
+            library.impl(name, stand_in, "CPU")
+    return library
 
 
 def training_step(model, batch):
@@ -31,6 +53,7 @@ def training_step(model, batch):
 
 
 def calls(family, make_call):
+    skip_attentions_arithmetic()
     stock = detr.detector(family, **detr.narrow_settings(family, deep=True))
     batch = detr.labelled_batch([3] * 8, (32, 32), stock.config.num_labels)
     # `accelerate` compares results. The idle GPU gives none for kernels, convolutions or matrix products.

@@ -21,6 +21,7 @@ from tridet.runtime.nested import map_tensors, tensors_in
 
 pytestmark = pytest.mark.filterwarnings("error:tridet")
 SIZE = (64, 128)
+WITH_LEARNT_SCALES = detr.narrow_settings("d_fine")["backbone_config"] | {"use_learnable_affine_block": True}
 
 
 def randomised(family, **changes):
@@ -105,7 +106,9 @@ def test_evaluation_and_a_batch_without_boxes(family):
         ("detr", {"auxiliary_loss": False, "eos_coefficient": 0.3, "class_cost": 3}),
         ("deformable_detr", {"two_stage": True, "with_box_refine": True, "two_stage_num_proposals": 6}),
         ("rt_detr", {"auxiliary_loss": False, "use_focal_loss": False, "focal_loss_gamma": 1.5}),
-        ("d_fine", {"decoder_n_points": [1, 3, 2], "reg_scale": 8.0, "max_num_bins": 16, "eval_idx": -1}),
+        ("d_fine", {"decoder_n_points": [1, 3, 2], "reg_scale": 8.0, "max_num_bins": 16}),
+        ("d_fine", {"auxiliary_loss": False, "backbone_config": WITH_LEARNT_SCALES}),
+        ("rt_detr", {"freeze_backbone_batch_norms": False, "dropout": 0.1}),
     ],
 )
 def test_other_settings(family, changes):
@@ -177,6 +180,15 @@ def test_a_custom_loss_and_discrete_sampling_are_left_alone():
     with pytest.warns(UserWarning, match="not one of transformers' losses.*its sampling is discrete"):
         tridet.accelerate(model)
     assert tridet.restore(model).loss_function is custom
+
+
+@pytest.mark.slow
+def test_a_segmentation_model_keeps_its_loss():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.DetrConfig(**detr.narrow_settings("detr") | {"d_model": 128, "encoder_attention_heads": 8})
+    config.backbone_config.out_indices = [1, 2, 3, 4]
+    with pytest.warns(UserWarning, match="loss_function: it is ForSegmentationLoss"):
+        tridet.accelerate(transformers.DetrForSegmentation(config))
 
 
 def test_a_layer_that_differs_is_declined(monkeypatch):

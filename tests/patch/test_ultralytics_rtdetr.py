@@ -7,12 +7,13 @@ import pytest
 import torch
 
 import tridet
+from bench.harness import yolo
 from bench.harness.cost import count
+from tests.support.yolo import ULTRALYTICS
 from tridet.diagnostics.agreement import assert_agree
 from tridet.patch import report
 
-tasks = pytest.importorskip("ultralytics.nn.tasks")
-pytestmark = pytest.mark.filterwarnings("error:tridet")
+pytestmark = [pytest.mark.filterwarnings("error:tridet"), *ULTRALYTICS]
 LAYERS = {
     "backbone": [[-1, 1, "Conv", [8, 3, stride]] for stride in (4, 2, 2)],
     "head": [[[0, 1, 2], 1, "RTDETRDecoder", ["nc", 16, 6, 2, 2, 3, 16]]],  # 6 queries, 3 layers
@@ -21,7 +22,7 @@ LAYERS = {
 
 @pytest.fixture
 def stock():
-    network = tasks.RTDETRDetectionModel(LAYERS | {"nc": 3}, verbose=False)
+    network = yolo.offline_ultralytics().nn.tasks.RTDETRDetectionModel(LAYERS | {"nc": 3}, verbose=False)
     network.nc = 3
     network.model[-1].num_denoising = 5
     with torch.no_grad():

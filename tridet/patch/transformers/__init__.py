@@ -27,10 +27,15 @@ def _is_stock(kind: type, ending: str | tuple[str, ...]) -> bool:
     return kind.__module__.startswith("transformers.") and kind.__name__.endswith(ending)
 
 
+def _derives_from_stock(module: nn.Module, ending: str) -> bool:
+    return any(_is_stock(kind, ending) for kind in type(module).__mro__)
+
+
 def _detectors(model: nn.Module) -> list[Detector]:
-    return [
-        part for part in model.modules() if any(_is_stock(kind, "ForObjectDetection") for kind in type(part).__mro__)
-    ]
+    """The outermost ones. A segmentation model holds a detector, but has a loss of its own."""
+    if not _derives_from_stock(model, "PreTrainedModel"):
+        return [detector for child in model.children() for detector in _detectors(child)]
+    return [model] if any(_derives_from_stock(part, "ForObjectDetection") for part in model.modules()) else []
 
 
 def _with_overrides(

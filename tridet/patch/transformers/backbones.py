@@ -36,6 +36,7 @@ class _Reading(NamedTuple):
     network: Network
     channels: int
     pool: nn.Module | None = None  # which makes the network's second input from its first
+    aggregation: Network | None = None  # which takes the input and all the network's outputs, side by side
 
 
 def _is_plain(module: nn.Module, *endings: str) -> bool:
@@ -104,13 +105,28 @@ def _read_blocks(modules: Iterable[nn.Module]) -> _Reading | None:
     return _Reading(builder.network([value]), _channels(blocks[0].branch[0]), pool)
 
 
-def _read_in_turn(convolutions: list[Any]) -> _Reading | None:
-    if not convolutions or None in convolutions:
+def _read_in_turn(*runs: list[Any]) -> _Reading | None:
+    """Convolutions that follow each other, with an output at the end of each run of them."""
+    if not runs or any(not run or None in run for run in runs):
         return None
     builder = NetworkBuilder()
-    for convolution in convolutions:
-        builder.add(convolution, builder.last)
-    return _Reading(builder.network([builder.last]), _channels(convolutions[0]))
+    outputs = []
+    for run in runs:
+        for convolution in run:
+            builder.add(convolution, builder.last)
+        outputs.append(builder.last)
+    return _Reading(builder.network(outputs), _channels(runs[0][0]))
+
+
+def _hgnet_layers(module: Any) -> list[Convolution | None]:
+    """The convolutions of a layer, of a light pair, or of a container. A learnt scale after one rules it out."""
+    if _is_plain(module, "HGNetV2ConvLayerLight"):
+        return _hgnet_layers(module.conv1) + _hgnet_layers(module.conv2)
+    if can_bypass(module, nn.Sequential):
+        return [convolution for layer in module for convolution in _hgnet_layers(layer)]
+    if _is_plain(module, "HGNetV2ConvLayer") and can_bypass(module.lab, nn.Identity):
+        return [_convolution(module.convolution, module.normalization, module.activation)]
+    return [None]
 
 
 def _channels(convolution: Convolution) -> int:
@@ -118,7 +134,7 @@ def _channels(convolution: Convolution) -> int:
 
 
 class Fused(Override):
-    """A module that runs as one `Network` whenever `read` gives one."""
+    """A module that runs as fused networks whenever `read` gives them."""
 
     release = RELEASE
     input_name = "input"  # in the stock `forward`
@@ -128,20 +144,18 @@ class Fused(Override):
     def read(module: Any) -> _Reading | None:
         raise NotImplementedError
 
-    def finish(self, result: Tensor) -> Tensor:
-        """What follows the network."""
-        return result
+    def run(self, reading: _Reading, x: Tensor) -> Tensor:
+        return reading.network([x] if reading.pool is None else [x, reading.pool(x)])[0]
 
     def networks(self) -> list[Network]:
-        return [reading.network] if (reading := self.read(self)) else []
+        return [part for part in self.read(self) or () if isinstance(part, Network)]
 
     def forward(self, *arguments: Any, **named: Any) -> Tensor:
         [x] = *arguments, *named.values()  # the stock classes differ in its name
         reading = read_cached(self, self.read) if is_batch(x) else None
         if reading is None or x.shape[1] != reading.channels:
             return super().forward(x)
-        [result] = reading.network([x] if reading.pool is None else [x, reading.pool(x)])
-        return self.finish(result)
+        return self.run(reading, x)
 
     def made_up_arguments(self, generator: torch.Generator) -> dict[str, Any]:
         reading = self.read(self)
@@ -180,8 +194,27 @@ class HGNetLayer(Fused):
     def read(module: Any) -> _Reading | None:
         return _read_in_turn([_convolution(module.convolution, module.normalization, module.activation)])
 
-    def finish(self, result: Tensor) -> Tensor:
-        return self.lab(result)
+    def run(self, reading: _Reading, x: Tensor) -> Tensor:
+        return self.lab(super().run(reading, x))
+
+
+class HGNetBlock(Fused):
+    """Two networks cost the host less than one for each of its layers."""
+
+    input_name = "hidden_state"
+    residual: bool
+    drop_path: Any
+
+    @staticmethod
+    def read(module: Any) -> _Reading | None:
+        layers = _read_in_turn(*map(_hgnet_layers, module.layers))
+        aggregation = _read_in_turn(_hgnet_layers(module.aggregation))
+        return layers and aggregation and layers._replace(aggregation=aggregation.network)
+
+    def run(self, reading: _Reading, x: Tensor) -> Tensor:
+        assert reading.aggregation is not None
+        [result] = reading.aggregation([torch.cat([x, *reading.network([x])], 1)])
+        return self.drop_path(result) + x if self.residual else result
 
 
 class StockLayout(Override):
@@ -198,6 +231,7 @@ _BY_NAME: dict[str, type[Fused]] = {
     "ResNetStage": Stage,
     "RTDetrResNetStage": Stage,
     "HGNetV2ConvLayer": HGNetLayer,
+    "HGNetV2BasicLayer": HGNetBlock,
 }
 
 

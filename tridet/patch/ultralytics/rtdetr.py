@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tridet.core.precision import widen
-from tridet.fusion.swap import CACHE, Swapped, has_replaced_methods, is_intercepted, stock_class, unswap_all
+from tridet.fusion.swap import CACHE, Swapped, has_replaced_methods, is_intercepted, stock_class
 from tridet.ops.attention.deformable_attention import deformable_attention
 from tridet.patch.agreement import Declined
 from tridet.patch.derived import Override, apply_override, made_up, try_override, why_not_overridden
@@ -144,10 +144,6 @@ def accelerate(network: nn.Module) -> Report:
     for module in _attention_modules(network):
         try_override(module, _Attention)
     return report(network)
-
-
-def restore(network: nn.Module) -> None:
-    unswap_all(network)
 
 
 def report(network: nn.Module, pending: bool = False) -> Report:
