@@ -27,12 +27,12 @@ def _bin_value(index: tl.tensor, bound: tl.tensor, BINS: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _true_offset(reference: tl.tuple, true_corners: tl.tuple, side: tl.tensor, options: tl.tuple) -> tl.tensor:
+def _true_offset(reference: tl.tuple, true_corners: tl.tuple, side: tl.tensor, scales: tl.tuple) -> tl.tensor:
     near = tl.where(side == 0, reference[0] - true_corners[0], reference[1] - true_corners[1])
     far = tl.where(side == 2, true_corners[2] - reference[0], true_corners[3] - reference[1])
-    unit = tl.where(side % 2 == 0, reference[2], reference[3]) / options.reg_scale + SIDE_EPS
-    offset = tl.where(side < 2, near, far) / unit - 0.5 * options.reg_scale
-    end = 2 * options.up * options.reg_scale
+    unit = tl.where(side % 2 == 0, reference[2], reference[3]) / scales.reg_scale + SIDE_EPS
+    offset = tl.where(side < 2, near, far) / unit - 0.5 * scales.reg_scale
+    end = 2 * scales.up * scales.reg_scale
     return tl.where(offset < -end, -end, tl.where(offset > end, end, offset))
 
 
@@ -70,7 +70,7 @@ def bin_losses_kernel(
     images: tl.int32,
     leading: tl.int32,
     queries: tl.int32,
-    options: tl.tuple,
+    scales: tl.tuple,  # reg_scale, up and temperature
     iou_eps: tl.tensor,
     ranks: tl.tensor,
     CLASSES: tl.constexpr,
@@ -96,7 +96,7 @@ def bin_losses_kernel(
     others_root = tl.sqrt(load_count(pairs, block, sets, 3) - load_count(pairs, block, sets, 2))
     roots = tl.where(inside, tl.where(paired, pairs_root, others_root) * (pairs_root + others_root), 1.0)
     confidence = tl.where(paired, iou, tl.sigmoid(top_logit(class_logits, inside, CLASSES)))
-    distillation_weight = confidence * (ranks * options.temperature * 0.25) / roots
+    distillation_weight = confidence * (ranks * scales.temperature * 0.25) / roots
     if upstream is not None:
         strides = (section_stride, row_stride, set_stride)
         distribution_weight *= load_upstream(upstream, strides, block, DISTRIBUTION)
@@ -105,11 +105,11 @@ def bin_losses_kernel(
 
     index = tl.arange(0, PADDED_BINS)[None, :]
     is_bin = index < BINS
-    bound = options.up * options.reg_scale
+    bound = scales.up * scales.reg_scale
     value = _bin_value(index, bound, BINS)
     rise = 1 / (value - _bin_value(index - 1, bound, BINS))
     fall = 1 / (value - _bin_value(index + 1, bound, BINS))
-    coldness = 1 / options.temperature
+    coldness = 1 / scales.temperature
     has_pairs = tl.max(paired.to(tl.int32)) > 0
     entropy = tl.zeros((QUERIES, PADDED_BINS), tl.float32)
     divergence = tl.zeros((QUERIES, PADDED_BINS), tl.float32)
@@ -121,7 +121,7 @@ def bin_losses_kernel(
         gradient = distillation_weight[:, None] * (soft - taught)
         if has_pairs:
             # The true offset is split linearly between its two neighbours.
-            gap = _true_offset(reference, corners(true_box), side, options)[:, None] - value
+            gap = _true_offset(reference, corners(true_box), side, scales)[:, None] - value
             share = 1 + gap * tl.where(gap < 0, rise, fall)
             share = tl.where(is_bin & ~(share < 0), share, 0.0)
             p, log_p = _softmax(shifted, is_bin)
@@ -135,4 +135,4 @@ def bin_losses_kernel(
         distribution = tl.where(paired, distribution_weight * tl.sum(entropy, 1), 0.0)
         distillation = tl.where(inside, distillation_weight * tl.sum(divergence, 1), 0.0)
         tl.store(partials + DISTRIBUTION, tl.sum(distribution))
-        tl.store(partials + DISTILLATION, options.temperature * tl.sum(distillation))
+        tl.store(partials + DISTILLATION, scales.temperature * tl.sum(distillation))
