@@ -1,7 +1,7 @@
 """Times the host's share of a step and of each drop-in, on a Linux machine with Triton and without a GPU.
 
 At a few images per GPU, the host sets the pace. Kernels here are launched on a GPU that does nothing, and the models
-have an eighth of their channels (MobileNet's body has all), on two tiny images. What is left is Python, the dispatcher,
+have an eighth of their channels, on two tiny images. What is left is Python, the dispatcher,
 autograd and Triton's launcher. The driver, cuDNN and waits for the device are left out on both sides, so read the
 ratio and not the milliseconds. With no NAME, it also writes bench/results/CPU_NAME/host_time.md.
 """
@@ -53,28 +53,15 @@ DETR_COLUMNS = ["transformers' model, forward and backward", "tridet, ms", "tran
 DROP_IN_COLUMNS = ["Drop-in", "Microseconds", "Launches, PyTorch's included", "Per launch", f"At most {LAUNCH_TARGET}"]
 
 
-def narrowed_heads(model):
-    """With every width after the backbone's body at an eighth."""
-    for name, tensor in model.named_parameters():
-        if not name.startswith("backbone.body"):
-            narrow(tensor, axes=1 if "inner_blocks" in name else 2)
-    return model
-
-
-def narrow(tensor, axes=2):
-    shape = [size // 8 if axis < axes and size % 64 == 0 else size for axis, size in enumerate(tensor.shape)]
-    tensor.data = tensor.data.flatten()[: torch.Size(shape).numel()].clone().view(shape)
-
-
 @functools.cache
 def narrow_model(family, own_model):
     model = stock_model(family, num_classes=3, min_size=SIDE, max_size=8 * SIDE, **(FEW_BOXES | UNFUSED)[family])
     if own_model:
         model = tridet.models.from_torchvision(model)
-    if "mobilenet" in family:  # its backbone is narrow as it is, and its channels are not multiples of 64
-        return narrowed_heads(model)
+    step = 8 if "mobilenet" in family else 64  # which its numbers of channels are multiples of
     for tensor in (*model.parameters(), *model.buffers()):
-        narrow(tensor)
+        shape = [size // 8 if axis < 2 and size % step == 0 else size for axis, size in enumerate(tensor.shape)]
+        tensor.data = tensor.data.flatten()[: torch.Size(shape).numel()].clone().view(shape)
     return model
 
 

@@ -106,7 +106,7 @@ def _add_graphs():
     stream = SimpleNamespace(wait_stream=lambda other: None)
     seed = torch.zeros(1, dtype=torch.int64)
     stand_ins = {
-        "CUDAGraph": lambda: SimpleNamespace(replay=lambda: [seed.fill_(0) for _ in range(3)]),
+        "CUDAGraph": type("CUDAGraph", (), {"replay": lambda graph: [seed.fill_(0) for _ in range(3)]}),
         "graph": lambda *_, **__: contextlib.nullcontext(),
         "graph_pool_handle": object,
         "Stream": lambda device: stream,

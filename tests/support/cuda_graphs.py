@@ -178,7 +178,7 @@ class StandIn:
             "stream": contextlib.nullcontext,
             "device": contextlib.nullcontext,
             "graph_pool_handle": Pool,
-            "CUDAGraph": lambda: Graph(self),
+            "CUDAGraph": type("CUDAGraph", (), {"__new__": lambda _: Graph(self)}),
             "graph": self.graph,
             "is_current_stream_capturing": lambda: self.capturing is not None,
             "synchronize": lambda device=None: None,

@@ -194,11 +194,11 @@ def _aliased_outputs(self, given, forward=passes.Passes.forward):
 
 TRAPS = {
     "two_forwards": (passes.Workspace, "is_claimed", lambda self: False),
-    "accumulating": (passes, "foreach_mul", lambda tensors, _: [tensor.detach() for tensor in tensors]),
+    "accumulating": (passes._Packed, "copies", passes._Packed.buffers),
     "plain": (passes.Passes, "forward", _aliased_outputs),
     "swapping_data": (snapshot.Snapshot, "has_moved", lambda self: False),
     "thawing": (snapshot.Snapshot, "has_moved", lambda self: False),
-    "assigning": (snapshot._Same, "__eq__", lambda self, other: True),
+    "assigning": (snapshot.Snapshot, "is_current", lambda self, root: not self.has_moved()),
     "new_hook": (snapshot, "module_dicts", lambda module: []),
     "autocast": (torch, "clear_autocast_cache", lambda: None),
     "tensor_hook": (passes, "_new_leaves", lambda parameters: contextlib.nullcontext()),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import accumulate, chain, groupby
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ from tridet.patch.capture.snapshot import Snapshot
 from tridet.runtime import torch_internals
 from tridet.runtime.graphs import GraphPool
 from tridet.runtime.nested import map_tensors, tensors_in
-from tridet.runtime.torch_internals import direct_apply, foreach_copy_, foreach_mul, version_of
+from tridet.runtime.torch_internals import direct_apply, foreach_copy_, skip_bookkeeping, version_of
+
+_ALIGNMENT = 8  # in values, so that the optimiser's kernels can read each gradient 16 bytes at a time
 
 
 class Workspace:
@@ -27,16 +30,16 @@ class Workspace:
         self._claim: StorageWeakRef | None = None
         self._stream: torch.cuda.Stream | None = None  # of the last call
 
+    def flat_buffer(self, role: Hashable, size: int, dtype: torch.dtype) -> Tensor:
+        """Memory that the same role has in every graph, so that more graphs cost none."""
+        if (role, dtype) not in self._slots or len(self._slots[role, dtype]) < size:
+            self._slots[role, dtype] = torch.empty(size, dtype=dtype, device=self.pool.device)
+        return self._slots[role, dtype].data[:size]
+
     def buffers(self, role: str, likes: Sequence[Tensor]) -> list[Tensor]:
-        """Dense tensors like these, in memory that the same role has in every graph, so that more graphs cost none."""
-        buffers = []
-        for index, like in enumerate(likes):
-            slot = role, index, like.dtype
-            if slot not in self._slots or self._slots[slot].numel() < like.numel():
-                self._slots[slot] = torch.empty(like.numel(), dtype=like.dtype, device=self.pool.device)
-            strides = torch.empty_like(like, device="meta").stride()
-            buffers.append(self._slots[slot].data.as_strided(like.shape, strides))
-        return buffers
+        """A dense tensor like each of these."""
+        flat = [self.flat_buffer((role, index), like.numel(), like.dtype) for index, like in enumerate(likes)]
+        return [memory.as_strided(like.shape, _dense_strides(like)) for memory, like in zip(flat, likes)]
 
     def claim(self) -> Tensor:
         """A token for autograd to save. It frees that just when it would free the call's activations."""
@@ -52,6 +55,21 @@ class Workspace:
         if self._stream is not None and self._stream != stream:
             stream.wait_stream(self._stream)
         self._stream = stream
+
+
+class _Packed:
+    """Buffers for tensors of one dtype, end to end, so that copying them all takes one allocation and one launch."""
+
+    def __init__(self, likes: Sequence[Tensor], workspace: Workspace, role: Hashable) -> None:
+        *offsets, size = accumulate([-(-like.numel() // _ALIGNMENT) * _ALIGNMENT for like in likes], initial=0)
+        self._layouts = [tuple(like.shape) for like in likes], list(map(_dense_strides, likes)), offsets
+        self._flat = workspace.flat_buffer(role, size, likes[0].dtype)
+
+    def buffers(self) -> Iterator[Tensor]:
+        return map(self._flat.as_strided, *self._layouts)
+
+    def copies(self) -> Iterator[Tensor]:
+        return map(self._flat.clone().as_strided, *self._layouts)
 
 
 class Passes:
@@ -92,18 +110,22 @@ class Passes:
         if not needed <= set(map(id, (*inputs, *parameters))):
             raise RuntimeError("a tensor that needs a gradient is neither an input nor one of the module's")
         self.trained_inputs = [index for index, tensor in enumerate(inputs) if id(tensor) in needed]
-        self.parameters = [tensor for tensor in parameters if id(tensor) in needed]
-        leaves = [*[inputs[index] for index in self.trained_inputs], *self.parameters]
-        self._reaches = [[id(leaf) in under for leaf in leaves] for under in reached]  # [output, leaf]
+        self.parameters = sorted((x for x in parameters if id(x) in needed), key=lambda x: x.itemsize)
+        trained_inputs = [inputs[index] for index in self.trained_inputs]
+        leaves = [*trained_inputs, *self.parameters]
+        # An input's gradient is packed alone, since the parameters' are kept for much longer.
+        groups = [[x] for x in trained_inputs] + [list(xs) for _, xs in groupby(self.parameters, lambda x: x.dtype)]
+        self._gradients = [_Packed(group, self.workspace, ("gradient", index)) for index, group in enumerate(groups)]
         self.upstream = self.workspace.buffers("upstream", outputs)
-        self.gradients = self.workspace.buffers("gradient", leaves)
-        self._has_gradient: list[bool] = []
+        self._unreached: list[set[int]] = []  # for each output, the indices of the leaves that it gives no gradient
 
         def backward() -> None:
             # The activations are retained, so that the user may go back through one forward pass many times.
             gradients = torch.autograd.grad(outputs, leaves, self.upstream, retain_graph=True, allow_unused=True)
-            self._has_gradient = [gradient is not None for gradient in gradients]
-            _copy(self.gradients, gradients)
+            _copy([buffer for packed in self._gradients for buffer in packed.buffers()], gradients)
+            for under in reached:
+                pairs = enumerate(zip(leaves, gradients))
+                self._unreached.append({index for index, (x, to_x) in pairs if to_x is None or id(x) not in under})
 
         with torch.autocast(self.workspace.pool.device.type, enabled=False):
             self.backward_graph, _ = self.workspace.pool.capture(backward)
@@ -119,29 +141,33 @@ class Passes:
 
     def forward(self, given: list[Tensor]) -> list[Tensor]:
         self.workspace.wait_for_last_call()
-        for buffer, tensor in zip(self.inputs, given):
-            buffer.copy_(tensor)
-        self.forward_graph.replay()
+        with skip_bookkeeping():
+            for buffer, tensor in zip(self.inputs, given):
+                buffer.copy_(tensor)
+            self.forward_graph.replay()
+            outputs = list(map(Tensor.clone, self.outputs))
         if self._changed:
             torch.autograd.graph.increment_version(self._changed)
-        return list(map(Tensor.clone, self.outputs))
+        return outputs
 
     def backward(self, upstream: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         """New tensors, which autograd may keep as `.grad`. As in eager mode, what no used output reaches gets None."""
         assert self.backward_graph is not None
-        used = []
-        for index, buffer, reaches in zip(self.differentiable, self.upstream, self._reaches):
+        unreached = []
+        for index, buffer, leaves in zip(self.differentiable, self.upstream, self._unreached):
             if (gradient := upstream[index]) is None:
                 buffer.zero_()
             else:
                 buffer.copy_(gradient)
-                used.append(reaches)
-        if not used:
-            return [None] * len(self.gradients)
+                unreached.append(leaves)
+        if not unreached:
+            return [None] * (len(self.trained_inputs) + len(self.parameters))
         self.backward_graph.replay()
-        copies = foreach_mul(self.gradients, 1)
-        is_reached = map(any, zip(*used))
-        return [x if reached and exists else None for x, reached, exists in zip(copies, is_reached, self._has_gradient)]
+        with skip_bookkeeping():
+            gradients: list[Tensor | None] = list(chain.from_iterable(map(_Packed.copies, self._gradients)))
+        for index in set.intersection(*unreached):
+            gradients[index] = None
+        return gradients
 
 
 class Replay(torch.autograd.Function):
@@ -220,6 +246,10 @@ def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor | None]) -> None:
             groups[target.dtype, target.stride() == source.stride()].append((target, source.detach()))
     for pairs in groups.values():
         foreach_copy_(*map(list, zip(*pairs)))
+
+
+def _dense_strides(like: Tensor) -> tuple[int, ...]:
+    return torch.empty_like(like, device="meta").stride()
 
 
 def _refilled(nest: Any, tensors: Sequence[Tensor]) -> Any:

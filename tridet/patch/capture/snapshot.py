@@ -78,7 +78,7 @@ class Snapshot:
                 and not self.has_moved()
                 and self._replaced == list(map(replaced_function, self._classes))
             )
-        except (RuntimeError, ValueError):  # an attribute is an array now, which is neither equal nor unequal
+        except (RuntimeError, ValueError):  # an attribute is another array now, which is neither equal nor unequal
             return False
 
     def has_moved(self) -> bool:
@@ -105,7 +105,7 @@ class Snapshot:
         if isinstance(value, Tensor):
             self._seen.add(id(value))
             self._tensors += [value] if is_new else []
-            return _Same(value)
+            return value if value.numel() > 1 else _Same(value)  # comparing two larger ones raises, which says as much
         if isinstance(value, tuple):
             return tuple(map(self._note, value))
         if is_new and (isinstance(value, (dict, list, nn.Module)) or self._is_helper(value)):
