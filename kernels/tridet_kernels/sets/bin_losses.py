@@ -1,11 +1,11 @@
-"""D-FINE's two losses on the distributions of a box's sides, or their gradients. A step takes one side."""
+"""D-FINE's two losses on the distributions of a box's sides, or their gradients."""
 
 from __future__ import annotations
 
 import triton
 import triton.language as tl
 
-from tridet_kernels.boxes.box_math import load_box
+from tridet_kernels.boxes.box_math import as_rows, load_box
 from tridet_kernels.primitives.sums import ROW
 from tridet_kernels.runtime.launch import kernel, warps
 from tridet_kernels.sets.blocks import QUERIES, load_count, load_pairs, load_scale, load_upstream, locate_block
@@ -13,46 +13,56 @@ from tridet_kernels.sets.boxes import corners, load_predicted, pair_iou, query_r
 from tridet_kernels.sets.class_loss import top_logit
 
 SIDE_EPS = tl.constexpr(1e-16)
+NO_BIN = tl.constexpr(-1e30)  # finite, so that two of them have a difference
 DISTRIBUTION = tl.constexpr(3)  # the losses' places among the partial sums, and in the table
 DISTILLATION = tl.constexpr(4)
 
 
 @triton.jit
 def _bin_value(index: tl.tensor, bound: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
-    """The offset that a bin stands for. Beyond the outermost bins, the values go on rising."""
+    """The offset that a bin stands for."""
     half: tl.constexpr = BINS // 2
     steps = tl.abs(index - half).to(tl.float32)
-    size = tl.where(steps < half, tl.exp2(steps * (tl.log2(bound + 1) / (half - 1))) - 1, 2 * bound + (steps - half))
+    size = tl.where(steps < half, tl.exp2(steps * (tl.log2(bound + 1) / (half - 1))) - 1, 2 * bound)
     return tl.where(index < half, -size, size)
 
 
 @triton.jit
-def _true_offset(reference: tl.tuple, true_corners: tl.tuple, side: tl.tensor, scales: tl.tuple) -> tl.tensor:
-    near = tl.where(side == 0, reference[0] - true_corners[0], reference[1] - true_corners[1])
-    far = tl.where(side == 2, true_corners[2] - reference[0], true_corners[3] - reference[1])
-    unit = tl.where(side % 2 == 0, reference[2], reference[3]) / scales.reg_scale + SIDE_EPS
-    offset = tl.where(side < 2, near, far) / unit - 0.5 * scales.reg_scale
-    end = 2 * scales.up * scales.reg_scale
-    return tl.where(offset < -end, -end, tl.where(offset > end, end, offset))
+def _true_bins(reference: tl.tuple, true_box: tl.tuple, scales: tl.tuple, BINS: tl.constexpr) -> tl.tuple:
+    """[queries, 4] each: the bin below a side's true offset, and the share of the target that the next bin gets."""
+    x, y, width, height = reference
+    left, top, right, bottom = corners(true_box)
+    unit = as_rows((width, height, width, height)) / scales.reg_scale + SIDE_EPS
+    offset = as_rows((x - left, y - top, right - x, bottom - y)) / unit - 0.5 * scales.reg_scale
+    half: tl.constexpr = BINS // 2
+    bound = scales.up * scales.reg_scale
+    steps = tl.log2(tl.abs(offset) + 1) * ((half - 1) / tl.log2(bound + 1))
+    steps = tl.where(steps < half - 1, steps, half - 1).to(tl.int32)
+    lower = tl.where(offset < 0, half - 1 - steps, half + steps)
+    value = _bin_value(lower, bound, BINS)
+    share = (offset - value) / (_bin_value(lower + 1, bound, BINS) - value)
+    return lower, tl.where(share < 0, 0.0, tl.where(share > 1, 1.0, share))
 
 
 @triton.jit
-def _load_shifted(rows: tl.tensor, index: tl.tensor, mask: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
-    """A side's logits, less their maximum."""
-    logit = tl.load(rows[:, None] + index, mask[:, None] & (index < BINS), 0.0).to(tl.float32)
-    top = tl.max(tl.where(index < BINS, logit, -float("inf")), 1)
-    return tl.where(index < BINS, logit - top[:, None], 0.0)
+def _load_bins(
+    sides: tl.tensor, mask: tl.tensor, first: tl.constexpr, BINS: tl.constexpr, LANES: tl.constexpr
+) -> tl.tuple:
+    """A step's bins, and their [queries, 4, LANES] logits: 0 where masked, and `NO_BIN` beyond the last bin."""
+    index = first + tl.arange(0, LANES)[None, None, :]
+    logit = tl.load(sides[:, :, None] + index, mask[:, None, None] & (index < BINS), 0.0).to(tl.float32)
+    return index, tl.where(index < BINS, logit, NO_BIN)
 
 
 @triton.jit
-def _softmax(shifted: tl.tensor, is_bin: tl.tensor) -> tl.tuple:
-    """The probabilities, which are 0 beyond the bins, and their logarithms."""
-    weight = tl.where(is_bin, tl.exp(shifted), 0.0)
-    total = tl.sum(weight, 1)[:, None]
-    return weight * (1 / total), shifted - tl.log(total)
+def _top_bin(sides: tl.tensor, mask: tl.tensor, BINS: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+    top = tl.full((QUERIES, 4, LANES), NO_BIN, tl.float32)
+    for first in tl.static_range(0, BINS, LANES):
+        top = tl.maximum(top, _load_bins(sides, mask, first, BINS, LANES)[1])
+    return tl.max(top, 2)
 
 
-@kernel(*warps(4, 8))
+@kernel(*warps(8, 4))
 def bin_losses_kernel(
     bins: tl.tuple,  # logits, references, teacher and the teacher's class logits
     layouts: tl.tuple,  # theirs
@@ -75,7 +85,7 @@ def bin_losses_kernel(
     ranks: tl.tensor,
     CLASSES: tl.constexpr,
     BINS: tl.constexpr,
-    PADDED_BINS: tl.constexpr,
+    LANES: tl.constexpr,  # bins per step; with few, little is padding and the sums need few shuffles
     UNION: tl.constexpr,
     CLAMP: tl.constexpr,
 ) -> None:
@@ -101,38 +111,49 @@ def bin_losses_kernel(
         strides = (section_stride, row_stride, set_stride)
         distribution_weight *= load_upstream(upstream, strides, block, DISTRIBUTION)
         distillation_weight *= load_upstream(upstream, strides, block, DISTILLATION)
-        gradients = query_rows((out,), layouts[0], set_index, image, query, length, 4 * BINS)
 
-    index = tl.arange(0, PADDED_BINS)[None, :]
-    is_bin = index < BINS
-    bound = scales.up * scales.reg_scale
-    value = _bin_value(index, bound, BINS)
-    rise = 1 / (value - _bin_value(index - 1, bound, BINS))
-    fall = 1 / (value - _bin_value(index + 1, bound, BINS))
+    side = tl.arange(0, 4)[None, :] * BINS
+    logits = logits[:, None] + side
+    teacher = teacher[:, None] + side
+    top = _top_bin(logits, inside, BINS, LANES)
+    teacher_top = _top_bin(teacher, inside, BINS, LANES)
     coldness = 1 / scales.temperature
-    has_pairs = tl.max(paired.to(tl.int32)) > 0
-    entropy = tl.zeros((QUERIES, PADDED_BINS), tl.float32)
-    divergence = tl.zeros((QUERIES, PADDED_BINS), tl.float32)
-    for side in range(4):
-        shifted = _load_shifted(logits + side * BINS, index, inside, BINS)
-        soft, log_soft = _softmax(shifted * coldness, is_bin)
-        taught, log_taught = _softmax(_load_shifted(teacher + side * BINS, index, inside, BINS) * coldness, is_bin)
-        divergence += taught * (log_taught - log_soft)
-        gradient = distillation_weight[:, None] * (soft - taught)
-        if has_pairs:
-            # The true offset is split linearly between its two neighbours.
-            gap = _true_offset(reference, corners(true_box), side, scales)[:, None] - value
-            share = 1 + gap * tl.where(gap < 0, rise, fall)
-            share = tl.where(is_bin & ~(share < 0), share, 0.0)
-            p, log_p = _softmax(shifted, is_bin)
-            entropy -= share * log_p
-            gradient += tl.where(paired[:, None], distribution_weight[:, None] * (p - share), 0.0)
-        if upstream is not None:
-            tl.store(gradients[:, None] + side * BINS + index, gradient, inside[:, None] & is_bin)
+    # The softmaxes' denominators: of the logits, and at the temperature of the logits and of the teacher.
+    plain = tl.zeros((QUERIES, 4, LANES), tl.float32)
+    soft = plain
+    taught = plain
+    gaps = plain
+    for first in tl.static_range(0, BINS, LANES):
+        own = _load_bins(logits, inside, first, BINS, LANES)[1] - top[:, :, None]
+        wanted = _load_bins(teacher, inside, first, BINS, LANES)[1] - teacher_top[:, :, None]
+        plain += tl.exp(own)
+        soft += tl.exp(own * coldness)
+        taught += tl.exp(wanted * coldness)
+        gaps += tl.exp(wanted * coldness) * (wanted - own)
+    plain_total = tl.sum(plain, 2)
+    soft_total = tl.sum(soft, 2)
+    taught_total = tl.sum(taught, 2)
+    lower, share = _true_bins(reference, true_box, scales, BINS)
 
     if upstream is None:
-        partials = out + tl.program_id(0).to(tl.int64) * ROW
+        below = tl.load(logits + lower, paired[:, None], 0.0).to(tl.float32) - top
+        above = tl.load(logits + lower + 1, paired[:, None], 0.0).to(tl.float32) - top
+        entropy = tl.log(plain_total) - (1 - share) * below - share * above
+        divergence = coldness * tl.sum(gaps, 2) / taught_total + (tl.log(soft_total) - tl.log(taught_total))
         distribution = tl.where(paired, distribution_weight * tl.sum(entropy, 1), 0.0)
         distillation = tl.where(inside, distillation_weight * tl.sum(divergence, 1), 0.0)
+        partials = out + tl.program_id(0).to(tl.int64) * ROW
         tl.store(partials + DISTRIBUTION, tl.sum(distribution))
         tl.store(partials + DISTILLATION, scales.temperature * tl.sum(distillation))
+    else:
+        gradients = query_rows((out,), layouts[0], set_index, image, query, length, 4 * BINS)[:, None] + side
+        for first in tl.static_range(0, BINS, LANES):
+            index, own = _load_bins(logits, inside, first, BINS, LANES)
+            own -= top[:, :, None]
+            wanted = _load_bins(teacher, inside, first, BINS, LANES)[1] - teacher_top[:, :, None]
+            target = tl.where(index == lower[:, :, None], 1 - share[:, :, None], 0.0)
+            target = tl.where(index == lower[:, :, None] + 1, share[:, :, None], target)
+            error = tl.where(paired[:, None, None], tl.exp(own) / plain_total[:, :, None] - target, 0.0)
+            gap = tl.exp(own * coldness) / soft_total[:, :, None] - tl.exp(wanted * coldness) / taught_total[:, :, None]
+            gradient = distribution_weight[:, None, None] * error + distillation_weight[:, None, None] * gap
+            tl.store(gradients[:, :, None] + index, gradient, inside[:, None, None] & (index < BINS))

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tridet_kernels.boxes.box_math import divisor, load_box, overlap
+from tridet_kernels.boxes.box_math import as_box, divisor, load_box, overlap
 from tridet_kernels.primitives.levels import pick
 
 
@@ -81,7 +81,10 @@ def _clamped(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_predicted(rows: tl.tensor, mask: tl.tensor, CLAMP: tl.constexpr) -> tl.tuple:
-    box = load_box(rows, mask)
+    if len(rows.shape) == 1:
+        box = as_box(tl.load(rows[:, None] + tl.arange(0, 4)[None, :], mask[:, None], 0.0).to(tl.float32))
+    else:
+        box = load_box(rows, mask)
     if CLAMP:
         box = (_clamped(box[0]), _clamped(box[1]), _clamped(box[2]), _clamped(box[3]))
     return box

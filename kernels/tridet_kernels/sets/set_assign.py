@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -86,6 +87,7 @@ def _pair_costs(
     is_slot: tl.tensor,
     costs: tl.tuple,
     CLASSES: tl.constexpr,
+    SQUARE: tl.constexpr,  # gamma is 2
     CLAMP: tl.constexpr,
 ) -> tl.tensor:
     """One query against a block of boxes, or one box against a block of queries. NaN for a label without a class."""
@@ -95,8 +97,9 @@ def _pair_costs(
     logit = tl.load(logits + (query.to(tl.int64) * CLASSES + label), is_query & known, 0.0).to(tl.float32)
     if log_partitions is None:
         p, not_p, _, _ = sigmoids(logit)
-        as_background = (costs.alpha - 1) * power(p, costs.gamma) * tl.log(not_p + LOG_EPS)
-        class_cost = -costs.alpha * power(not_p, costs.gamma) * tl.log(p + LOG_EPS) - as_background
+        as_background = (costs.alpha - 1) * (p * p if SQUARE else power(p, costs.gamma)) * tl.log(not_p + LOG_EPS)
+        as_object = -costs.alpha * (not_p * not_p if SQUARE else power(not_p, costs.gamma)) * tl.log(p + LOG_EPS)
+        class_cost = as_object - as_background
     else:
         class_cost = -tl.exp(logit - tl.load(log_partitions + first_query + query, is_query, 0.0))
     box = load_predicted(boxes + query * 4, is_query, CLAMP)
@@ -123,6 +126,7 @@ def set_costs_kernel(
     queries: tl.int32,  # of a group
     zero_non_finite: tl.int32,
     CLASSES: tl.constexpr,
+    SQUARE: tl.constexpr,  # gamma is 2
     CLAMP: tl.constexpr,
 ) -> None:
     """A program writes one row: a box's costs, or a query's where its image has more boxes than queries."""
@@ -152,12 +156,12 @@ def set_costs_kernel(
             if count > queries:
                 cost = _pair_costs(
                     predictions, log_partitions, truth, image_sizes, image,
-                    row, is_row, start + column, is_column, costs, CLASSES, CLAMP,
+                    row, is_row, start + column, is_column, costs, CLASSES, SQUARE, CLAMP,
                 )  # fmt: skip
             else:
                 cost = _pair_costs(
                     predictions, log_partitions, truth, image_sizes, image,
-                    column, is_column, start + row, is_row, costs, CLASSES, CLAMP,
+                    column, is_column, start + row, is_row, costs, CLASSES, SQUARE, CLAMP,
                 )  # fmt: skip
             cost = tl.where((zero_non_finite == 0) | (tl.abs(cost) < float("inf")), cost, 0.0)
             summary = store_costs(line, column, columns, cost, summary)
@@ -177,7 +181,7 @@ def set_assign(
     queries: int,
     groups: int,
     class_cost: str,
-    costs: tuple[float, ...],
+    costs: Any,
     non_finite_cost: str,
     clamp: bool,
 ) -> None:
@@ -207,6 +211,7 @@ def set_assign(
         queries // groups,
         int(non_finite_cost == "zero"),
         classes,
+        costs.gamma == 2,
         clamp,
     )
     solve(box_index, work, starts, ends, slots, groups)

@@ -243,7 +243,7 @@ def _launch(
             ranks,
             CLASSES=classes,
             BINS=count,
-            PADDED_BINS=power_of_two(count),
+            LANES=max(4, power_of_two(count) // 16),
             UNION=union,
             CLAMP=clamp,
         )
