@@ -109,7 +109,7 @@ def _add_graphs():
         "CUDAGraph": type("CUDAGraph", (), {"replay": lambda graph: [seed.fill_(0) for _ in range(3)]}),
         "graph": lambda *_, **__: contextlib.nullcontext(),
         "graph_pool_handle": object,
-        "Stream": lambda device: stream,
+        "Stream": type("Stream", (), {"__new__": lambda *_: stream}),
         "current_stream": lambda device=None: stream,
         "stream": contextlib.nullcontext,
         "device": contextlib.nullcontext,

@@ -31,6 +31,7 @@ PRIVATE_NAMES = [
     "nn.modules.batchnorm._BatchNorm",
     "_check",
     "_C._current_graph_task_id",
+    "_C._dynamo.guards.dict_version",
     "_C._swap_tensor_impl",
     "_foreach_copy_",
     "_foreach_div",

@@ -173,7 +173,7 @@ class StandIn:
     def install(self, monkeypatch):
         stream = SimpleNamespace(wait_stream=lambda other: None)
         for name, value in {
-            "Stream": lambda device: stream,
+            "Stream": type("Stream", (), {"__new__": lambda *_: stream}),
             "current_stream": lambda device=None: stream,
             "stream": contextlib.nullcontext,
             "device": contextlib.nullcontext,

@@ -194,6 +194,21 @@ def module_dicts(module: nn.Module) -> list[dict[Any, Any]]:
     return [vars(module)[name] for name in _MODULE_DICTS]
 
 
+def _find_dict_version() -> Callable[[dict[Any, Any]], object]:
+    version = _private("_C._dynamo.guards.dict_version")
+    module = nn.Module()
+    with contextlib.suppress(RuntimeError, TypeError):  # some builds of Python have no such versions
+        before = version(vars(module))
+        module.training = False
+        if version(vars(module)) != before:
+            return version
+    return lambda entries: object()
+
+
+# A value that equals an earlier one only if no entry of the dict has been set or removed since.
+dict_version = _find_dict_version()
+
+
 # One launch for a list of tensors
 
 

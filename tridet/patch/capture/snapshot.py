@@ -14,12 +14,19 @@ from typing import Any
 from torch import Tensor, nn
 
 from tridet.fusion.replaced import replaced_function
-from tridet.runtime.torch_internals import BATCH_NORMS, GLOBAL_HOOK_DICTS, has_hooks, module_dicts
+from tridet.runtime.torch_internals import (
+    BATCH_NORMS,
+    GLOBAL_HOOK_DICTS,
+    child_modules,
+    dict_version,
+    has_hooks,
+    module_dicts,
+)
 
 # The packages whose modules are known to do the same on the host at every call, and never to read the device.
 KNOWN_PACKAGES = ("torch.nn.modules.", "torchvision.", "tridet.")
 _OWN_ATTRIBUTE = "_tridet"  # begins the names of tridet's caches, which come and go without changing any result
-_requires_grad = operator.attrgetter("requires_grad")
+_OF_PARAMETERS = Tensor.numel, operator.attrgetter("requires_grad")  # which may change while the address stays
 
 
 class _Same:
@@ -55,11 +62,18 @@ class Snapshot:
         self._empty = [entries for entries in self._live if not entries]
         self._copies = [copy for copy in self._copies if copy]
         self._live = [entries for entries in self._live if entries]
+        self._dicts = [entries for entries in self._live if isinstance(entries, dict)]
+        self._children = [child_modules(part) for part in (root, *self._parts) if isinstance(part, nn.Module)]
+        self._orders = list(map(list, self._children))  # which comparing dicts ignores
+        self._versions: list[object] = []  # of those dicts, when they were last found equal to their copies
+        self._lists = [entries for entries in self._live if isinstance(entries, list)]
+        self._list_copies = [copy for copy in self._copies if isinstance(copy, list)]
         self._types = list(map(type, (root, *self._parts)))
         self._classes = list(set(self._types))
         self._replaced = list(map(replaced_function, self._classes))
 
-        self.parameters = [tensor for tensor in self._tensors if tensor.requires_grad and tensor.is_leaf]
+        self._all_parameters = [tensor for tensor in self._tensors if isinstance(tensor, nn.Parameter)]
+        self.parameters = [parameter for parameter in self._all_parameters if parameter.requires_grad]
         self.addresses = self._addresses()
         self.obstacle = self._find_obstacle(root)
         # These keep the memory that graphs read, so that no other tensor can ever have one of the addresses.
@@ -72,7 +86,7 @@ class Snapshot:
             return (
                 self._root() is root
                 and self._root_attributes == vars(root)
-                and self._copies == self._live
+                and self._has_same_entries()
                 and not any(self._empty)
                 and self._types == [type(root), *map(type, self._parts)]
                 and not self.has_moved()
@@ -81,12 +95,23 @@ class Snapshot:
         except (RuntimeError, ValueError):  # an attribute is another array now, which is neither equal nor unequal
             return False
 
+    def _has_same_entries(self) -> bool:
+        """Comparing versions takes a fraction of the time, and is enough unless something was assigned."""
+        versions = list(map(dict_version, self._dicts))
+        if versions == self._versions:
+            return self._list_copies == self._lists
+        if self._copies != self._live or self._orders != list(map(list, self._children)):
+            return False
+        self._versions = versions
+        return True
+
     def has_moved(self) -> bool:
         """Whether a tensor has other memory now, or was frozen or thawed."""
         return self.addresses != self._addresses()
 
     def _addresses(self) -> list[list[object]]:
-        return [list(map(read, self._tensors)) for read in (Tensor.data_ptr, Tensor.numel, _requires_grad)]
+        parameters = self._all_parameters
+        return [list(map(Tensor.data_ptr, self._tensors)), *[list(map(read, parameters)) for read in _OF_PARAMETERS]]
 
     def _copy_attributes(self, part: object) -> dict[str, object]:
         if isinstance(part, nn.Module):
