@@ -47,9 +47,9 @@ def mask_loss(
         index = box_index[image, locations]
         box = starts[image] + index
         with torch.autocast(prototypes.device.type, enabled=False):
-            logits = widen(coefficients[image].T[locations]) @ image_prototypes.flatten(1)
+            logits = torch.einsum("cp,chw->phw", widen(coefficients[image][:, locations]), image_prototypes)
         truth = masks[image] == (index + 1)[:, None, None] if indexed else masks[box]
-        entropy = F.binary_cross_entropy_with_logits(logits, truth.flatten(1).to(logits.dtype), reduction="none")
+        entropy = F.binary_cross_entropy_with_logits(logits, truth.to(logits.dtype), reduction="none")
         inside = in_rows[box, :, None] & in_columns[box, None, :]
-        sums.append((torch.where(inside.flatten(1), entropy, 0).sum(1) / areas[box]).sum())
+        sums.append((torch.where(inside, entropy, 0).sum((1, 2)) / areas[box]).sum())
     return divide([torch.stack(sums).sum()], [positive.sum()])
