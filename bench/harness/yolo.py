@@ -165,6 +165,7 @@ def offline_ultralytics():
     os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false", YOLO_CONFIG_DIR=folder)
     with patch.object(torch, "save", torch.save), patch.object(Image, "open", Image.open):  # importing replaces both
         import ultralytics.nn.tasks
+        import ultralytics.utils.nms
     ultralytics.settings.update({name: False for name, value in ultralytics.settings.items() if value is True})
     (ultralytics.utils.USER_CONFIG_DIR / "Arial.ttf").touch()  # it fetches this font even if it draws nothing
     return ultralytics

@@ -1,12 +1,16 @@
 """`accelerate(model, capture=True)` on Ultralytics' networks, in its own trainer and predictor."""
 
+import contextlib
+import copy
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import tridet
 from bench.harness import yolo
+from bench.harness.inputs import setting
 from tests.support.yolo import HEADS, SMALL_RUN, ULTRALYTICS, assert_no_trace, write_data, write_model
 from tridet.fusion.swap import Swapped
 from tridet.patch import report
@@ -35,7 +39,6 @@ def train(model, data, folder, device, **options):
     ("task", "settings", "options"),
     [
         ("segment", {}, {"overlap_mask": False}),
-        ("pose", {}, {}),
         ("detect", {"end2end": True}, {"epochs": 3, "batch": 1}),
     ],
 )
@@ -54,6 +57,30 @@ def test_twenty_captured_steps_equal_eager_ones(task, settings, options, cuda_gr
     assert not any(isinstance(module, Swapped) for module in trainer.ema.ema.modules())
     assert b"tridet" not in pickle.dumps(trainer.model)
     assert_no_trace(trainer.last)
+
+
+@pytest.mark.parametrize(
+    ("task", "head", "reason"),
+    [("pose", HEADS["pose"], None), ("segment", "Segment, [nc, 130, 16]", "more than 128 prototypes")],
+)
+def test_a_network_is_replayed_with_its_loss_or_alone(task, head, reason, cuda_graphs, device, tmp_path):
+    """The gain changes before the last step, which an earlier graph must not serve."""
+    eager = yolo.offline_ultralytics().YOLO(write_model(tmp_path, head), task=task).model.to(device).train()
+    eager.args = SimpleNamespace(box=7.5, cls=0.5, dfl=1.5, pose=12.0, kobj=1.0, overlap_mask=True)
+    captured = tridet.accelerate(copy.deepcopy(eager), capture=True)
+    tridet.accelerate(eager)
+    with pytest.warns(UserWarning, match=reason) if reason else contextlib.nullcontext():
+        for step, boxes in enumerate((2, 3, 1, 0, 4, 2)):
+            s = setting(device, images=2, size=(64, 64), boxes=boxes)
+            batch = yolo.labelled_batch(s, 2, eager.criterion) | {"img": torch.rand(2, 3, 64, 64, device=device)}
+            results = []
+            for network in (captured, eager):
+                network.args.cls = 0.5 + (step == 5)
+                losses, _ = network(batch)
+                losses.sum().backward()
+                results.append([losses, [parameter.grad for parameter in network.parameters()]])
+            torch.testing.assert_close(*results, **{} if device.type == "cuda" else {"rtol": 0, "atol": 0})
+    assert report(captured).replays["model"].replayed == (4 if reason else 2)
 
 
 @pytest.mark.parametrize("task", HEADS)

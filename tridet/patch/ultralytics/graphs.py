@@ -38,7 +38,8 @@ class Captured(Override):
     def predict(self: Network, x: Tensor, *arguments: Any, **options: Any) -> Any:
         if any(arguments) or any(options.values()) or torch.compiler.is_compiling():  # such as `augment`
             return _stock(self).predict(x, *arguments, **options)
-        return _graphs_of(self).replayer.run(self, functools.partial(_predict, self), x)
+        # Only the layers are watched, since Ultralytics' own criterion changes its attributes at every call.
+        return _graphs_of(self).replayer.run(self.model, functools.partial(_predict, self), x)
 
     def loss(self: Network, batch: Batch, preds: Any = None) -> Any:
         if preds is not None or torch.compiler.is_compiling() or not _has_fused_loss(self):
