@@ -79,7 +79,8 @@ def test_a_network_is_replayed_with_its_loss_or_alone(task, head, reason, cuda_g
                 losses, _ = network(batch)
                 losses.sum().backward()
                 results.append([losses, [parameter.grad for parameter in network.parameters()]])
-            torch.testing.assert_close(*results, **{} if device.type == "cuda" else {"rtol": 0, "atol": 0})
+            # A graph makes the transposed gradients of Ultralytics' loss dense, and so sums them in another order.
+            torch.testing.assert_close(*results, **{} if reason or device.type == "cuda" else {"rtol": 0, "atol": 0})
     assert report(captured).replays["model"].replayed == (4 if reason else 2)
 
 
