@@ -118,8 +118,9 @@ class Graph(TorchDispatchMode):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for function, arguments, keywords, targets in self.calls:
                 result = function(*arguments, **keywords)
-                if isinstance(result, torch.ScriptObject):  # a collective's work
-                    torch.distributed.Work.unbox(result).wait()
+                for leaf in tree_leaves(result):
+                    if isinstance(leaf, torch.ScriptObject):  # a collective's work
+                        torch.distributed.Work.unbox(leaf).wait()
                 for target, value in zip(targets, _tensors(result), strict=True):
                     if target.data_ptr() != value.data_ptr():
                         target.copy_(value)

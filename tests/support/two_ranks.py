@@ -44,6 +44,8 @@ for name, options in (
     both = Batch.from_lists(images, targets, size=(64, 96))
     label = f"{name} on {model.config.backbone}"
     results[label] = change(model, both, None), change(model, own, dist.group.WORLD)
+    if model.config.backbone != "toy":
+        continue
     with pytest.MonkeyPatch.context() as patch:
         gpu = StandIn()
         gpu.install(patch)

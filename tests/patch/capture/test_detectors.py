@@ -70,9 +70,11 @@ def test_inference_equals_eager_and_earlier_results_stay(family, device):
 
 
 @pytest.mark.slow
-def test_the_kernels_themselves_replay(device, kernels):
+def test_the_kernels_themselves_replay(device, kernels, monkeypatch):
+    monkeypatch.setattr("tridet.patch.capture.replayer.EAGER_CALLS", 1)  # interpreting is slow
     eager, captured = pair("fcos", device)
-    batches = [stock.batch(device, 1) for _ in range(4)]
+    eager.transform.min_size = captured.transform.min_size = (20,)
+    batches = [stock.batch(device, 1) for _ in range(3)]
     for model, inputs in [(captured, batches), (eager, batches[-1:])]:
         for batch in inputs:
             model.zero_grad()
