@@ -19,28 +19,24 @@ DISTILLATION = tl.constexpr(4)
 
 
 @triton.jit
-def _bin_value(index: tl.tensor, bound: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
-    """The offset that a bin stands for."""
-    half: tl.constexpr = BINS // 2
-    steps = tl.abs(index - half).to(tl.float32)
-    size = tl.where(steps < half, tl.exp2(steps * (tl.log2(bound + 1) / (half - 1))) - 1, 2 * bound)
-    return tl.where(index < half, -size, size)
+def _true_bins(reference: tl.tuple, true_box: tl.tuple, scales: tl.tuple) -> tl.tuple:
+    """[queries, 4] each: the bin below a side's true offset, and the share of the target that the next bin gets.
 
-
-@triton.jit
-def _true_bins(reference: tl.tuple, true_box: tl.tuple, scales: tl.tuple, BINS: tl.constexpr) -> tl.tuple:
-    """[queries, 4] each: the bin below a side's true offset, and the share of the target that the next bin gets."""
+    The middle bins are narrow, which magnifies any rounding, so the divisions are exact.
+    """
     x, y, width, height = reference
     left, top, right, bottom = corners(true_box)
-    unit = as_rows((width, height, width, height)) / scales.reg_scale + SIDE_EPS
-    offset = as_rows((x - left, y - top, right - x, bottom - y)) / unit - 0.5 * scales.reg_scale
-    half: tl.constexpr = BINS // 2
-    bound = scales.up * scales.reg_scale
-    steps = tl.log2(tl.abs(offset) + 1) * ((half - 1) / tl.log2(bound + 1))
-    steps = tl.where(steps < half - 1, steps, half - 1).to(tl.int32)
-    lower = tl.where(offset < 0, half - 1 - steps, half + steps)
-    value = _bin_value(lower, bound, BINS)
-    share = (offset - value) / (_bin_value(lower + 1, bound, BINS) - value)
+    unit = tl.div_rn(as_rows((width, height, width, height)), scales.reg_scale) + SIDE_EPS
+    offset = tl.div_rn(as_rows((x - left, y - top, right - x, bottom - y)), unit) - 0.5 * scales.reg_scale
+    lower = tl.zeros(offset.shape, tl.int32)
+    below = scales.offsets[0]
+    above = scales.offsets[1]
+    for index in tl.static_range(1, len(scales.offsets) - 1):
+        reached = offset >= scales.offsets[index]
+        lower = tl.where(reached, index, lower)
+        below = tl.where(reached, scales.offsets[index], below)
+        above = tl.where(reached, scales.offsets[index + 1], above)
+    share = tl.div_rn(offset - below, above - below)
     return lower, tl.where(share < 0, 0.0, tl.where(share > 1, 1.0, share))
 
 
@@ -80,7 +76,7 @@ def bin_losses_kernel(
     images: tl.int32,
     leading: tl.int32,
     queries: tl.int32,
-    scales: tl.tuple,  # reg_scale, up and temperature
+    scales: tl.tuple,  # the bins' offsets, reg_scale and temperature
     iou_eps: tl.tensor,
     ranks: tl.tensor,
     CLASSES: tl.constexpr,
@@ -133,7 +129,7 @@ def bin_losses_kernel(
     plain_total = tl.sum(plain, 2)
     soft_total = tl.sum(soft, 2)
     taught_total = tl.sum(taught, 2)
-    lower, share = _true_bins(reference, true_box, scales, BINS)
+    lower, share = _true_bins(reference, true_box, scales)
 
     if upstream is None:
         below = tl.load(logits + lower, paired[:, None], 0.0).to(tl.float32) - top

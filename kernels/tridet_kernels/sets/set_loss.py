@@ -185,7 +185,7 @@ def _launch(
     bin_targets: Sequence[torch.Tensor],
     *inputs: Any,
     class_loss: tuple[str, float, float, bool],
-    bin_options: tuple[float, ...] | None,
+    bin_options: tuple[Any, ...] | None,
     union: bool,
     iou_eps: float,
     clamp: bool,

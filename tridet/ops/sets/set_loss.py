@@ -25,7 +25,7 @@ from tridet.ops.sets.inputs import (
 from tridet.ops.sets.set_assign import match
 from tridet.reference.sets import count_pairs
 from tridet.reference.sets import set_loss as reference
-from tridet.reference.sets.bin_losses import BinOptions
+from tridet.reference.sets.bin_losses import BinOptions, bin_offsets
 from tridet.reference.sets.class_loss import ClassOptions
 from tridet.reference.sets.count_pairs import Pairs
 
@@ -93,9 +93,10 @@ def _checked_bins(bins: SetBins, inputs: SetInputs) -> tuple[Tensor, list[Tensor
     check_tensor("bins.teacher_class_logits", bins.teacher_class_logits, (*shape, first.shape[-1]), first)
     for name, tensor in zip(SetBins._fields, bins[:4]):
         check_floating(f"bins.{name}", tensor)
-    options = BinOptions(float(bins.reg_scale), float(bins.up), float(bins.temperature))
-    if not all(0 < number < math.inf for number in options):
-        raise ValueError(f"the bins' reg_scale, up and temperature must be finite and above 0, got {tuple(options)}")
+    reg_scale, up, temperature = [float(number) for number in bins[4:]]
+    if not all(0 < number < math.inf for number in (reg_scale, up, temperature)):
+        raise ValueError(f"the bins' reg_scale, up and temperature must be finite and above 0, got {bins[4:]}")
+    options = BinOptions(bin_offsets(width // 4, up * reg_scale), reg_scale, temperature)
     return with_dense_rows(bins.logits), [with_dense_rows(tensor.detach()) for tensor in bins[1:4]], options
 
 

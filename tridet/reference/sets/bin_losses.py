@@ -7,25 +7,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tridet.core.structures import upload
 from tridet.reference.sets.boxes import corners
 
 SIDE_EPS = 1e-16
 
 
 class BinOptions(NamedTuple):
-    """As in `SetBins`."""
-
+    offsets: tuple[float, ...]  # what each bin stands for
     reg_scale: float
-    up: float
     temperature: float
 
 
-def _bin_values(bins: int, options: BinOptions, like: Tensor) -> Tensor:
-    """The offset that each bin stands for."""
-    half = bins // 2
-    bound = options.up * options.reg_scale
-    steps = torch.arange(-half, half + 1, dtype=like.dtype, device=like.device)
-    return steps.sign() * torch.where(steps.abs() < half, (bound + 1) ** (steps.abs() / (half - 1)) - 1, 2 * bound)
+def bin_offsets(bins: int, bound: float) -> tuple[float, ...]:
+    """From 0 in the middle they grow geometrically to `bound`, and the outermost are twice that."""
+    inner = bins // 2 - 1
+    positive = [(bound + 1) ** (step / inner) - 1 for step in range(1, inner + 1)] + [2 * bound]
+    return (*[-offset for offset in positive[::-1]], 0.0, *positive)
 
 
 def distribution_losses(logits: Tensor, references: Tensor, true_boxes: Tensor, options: BinOptions) -> Tensor:
@@ -34,7 +32,7 @@ def distribution_losses(logits: Tensor, references: Tensor, true_boxes: Tensor, 
     near, far = corners(true_boxes).chunk(2, -1)
     unit = sizes / options.reg_scale + SIDE_EPS
     offsets = torch.cat([(centres - near) / unit, (far - centres) / unit], -1) - options.reg_scale / 2
-    values = _bin_values(logits.shape[-1], options, offsets)
+    values = upload(options.offsets, offsets.dtype, offsets.device)
     lower = (offsets[..., None] >= values[1:-1]).sum(-1, keepdim=True)
     share = ((offsets[..., None] - values[lower]) / (values[lower + 1] - values[lower])).clamp(0, 1)
     log_p = logits.log_softmax(-1)
