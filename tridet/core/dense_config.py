@@ -44,7 +44,7 @@ CLASS_LOSSES = {
 }
 
 
-class _Checked:
+class Checked:
     """Checks a dataclass's fields against the types and choices of their annotations, and their metadata's ranges."""
 
     def __post_init__(self: Any) -> None:
@@ -66,7 +66,7 @@ class _Checked:
 
 
 @dataclass(frozen=True)
-class ATSS(_Checked):
+class ATSS(Checked):
     """Adaptive training sample selection (Zhang et al., 2020), with one square anchor at each location."""
 
     top_k: int = field(default=9, metadata=CLAIMS)  # candidates per level: the nearest to the box's centre
@@ -77,7 +77,7 @@ class ATSS(_Checked):
 
 
 @dataclass(frozen=True)
-class TaskAligned(_Checked):
+class TaskAligned(Checked):
     """A box claims the `top_k` locations by probability^alpha * overlap^beta (Feng et al., 2021).
 
     The defaults are those of YOLOv8, YOLO11 and YOLO26.
@@ -99,7 +99,7 @@ class TaskAligned(_Checked):
 
 
 @dataclass(frozen=True)
-class DynamicK(_Checked):
+class DynamicK(Checked):
     """A box claims its k cheapest locations, where k is the sum of its `top_k` IoUs (Ge et al., 2021).
 
     The defaults are YOLOX's SimOTA.
@@ -127,7 +127,7 @@ def make_assigner(rule: str, **fields: Any) -> Assigner:
 
 
 @dataclass(frozen=True)
-class DenseConfig(_Checked):
+class DenseConfig(Checked):
     """How a dense head is assigned and trained. The defaults are the `yolo` preset. Callers apply the gains."""
 
     assigner: Assigner = TaskAligned()

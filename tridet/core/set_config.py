@@ -10,14 +10,14 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from tridet.core.dense_config import _Checked
+from tridet.core.dense_config import Checked
 from tridet.runtime.settings import NOT_NEGATIVE
 
 SHARE = {"ge": 0, "le": 1}
 
 
 @dataclass(frozen=True)
-class SetClassLoss(_Checked):
+class SetClassLoss(Checked):
     """A loss on class logits. Here p is a logit's sigmoid, BCE(t) its cross-entropy for target t, and u a pair's IoU.
 
     | `kind` | The logit of a pair's class | Every other logit |
@@ -37,7 +37,7 @@ class SetClassLoss(_Checked):
 
 
 @dataclass(frozen=True)
-class SetConfig(_Checked):
+class SetConfig(Checked):
     """How sets of queries are matched and trained. The defaults are the `rt_detr` preset. Callers apply the gains."""
 
     class_cost: Literal["focal", "softmax"] = "focal"

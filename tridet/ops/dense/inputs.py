@@ -58,14 +58,14 @@ def check_integers(name: str, value: Tensor, shape: Sequence[int | str], like: T
         raise TypeError(f"{name} must be integers, got {value.dtype}")
 
 
-def _flat_rows(targets: FlatTargets, like: Tensor) -> Rows:
+def flat_rows(targets: FlatTargets, like: Tensor) -> Rows:
     check_tensor("targets.boxes", targets.boxes, ("T", 4), like)
     check_integers("targets.labels", targets.labels, targets.boxes.shape[:1], like)
     check_integers("targets.image_index", targets.image_index, targets.boxes.shape[:1], like)
     return group_rows(*targets, like)
 
 
-def _padded_rows(targets: TargetsLike, like: Tensor) -> Rows:
+def padded_rows(targets: TargetsLike, like: Tensor) -> Rows:
     boxes, labels, counts = as_targets(targets, like.shape[0], like.device)
     images, rows = labels.shape
     starts = torch.arange(0, images * rows, rows, device=like.device)
@@ -99,6 +99,6 @@ def checked_inputs(
     if isinstance(targets, Rows):  # from `group_rows`
         rows = targets
     else:
-        rows = _flat_rows(targets, first) if isinstance(targets, FlatTargets) else _padded_rows(targets, first)
+        rows = flat_rows(targets, first) if isinstance(targets, FlatTargets) else padded_rows(targets, first)
     boxes = rows.boxes.to(torch.promote_types(sides[0].dtype, torch.float32))
     return Inputs(logits, sides, Rows(boxes, rows.labels, rows.starts, rows.ends), levels)

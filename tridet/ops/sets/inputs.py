@@ -12,7 +12,7 @@ from tridet.core.set_config import SetConfig
 from tridet.core.structures import FlatTargets, Targets, TargetsLike, checked_target, upload
 from tridet.ops.checks import ShapeError, check_floating, check_tensor
 from tridet.ops.dense.group_rows import Rows
-from tridet.ops.dense.inputs import _flat_rows, _padded_rows
+from tridet.ops.dense.inputs import flat_rows, padded_rows
 
 MOST_ROWS = 2**24  # strides reach the kernels as float32, counted in rows
 
@@ -91,9 +91,9 @@ def _as_rows(targets: SetTargets, like: Tensor) -> Rows:
     if isinstance(targets, Rows):
         return targets
     if isinstance(targets, FlatTargets):
-        return _flat_rows(targets, like.detach()[0] if like.dim() == 4 else like)
+        return flat_rows(targets, like.detach()[0] if like.dim() == 4 else like)
     if isinstance(targets, Targets):
-        return _padded_rows(targets, like.detach()[0] if like.dim() == 4 else like)
+        return padded_rows(targets, like.detach()[0] if like.dim() == 4 else like)
     if not isinstance(targets, Sequence):
         raise TypeError(f"targets must be a list of dicts, Targets or FlatTargets, got {type(targets).__name__}")
     return _joined_rows(targets, like.shape[-3], like.device)  # type: ignore[arg-type]
