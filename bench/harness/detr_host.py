@@ -13,6 +13,7 @@ import torch
 
 import tridet
 from bench.harness import detr
+from tridet.runtime.graphs import EAGER_CALLS
 
 LOSS_TARGET = 0.1  # of transformers' host time
 STEP_TARGET = 0.5
@@ -52,14 +53,20 @@ def training_step(model, batch):
     return step
 
 
-def calls(family, make_call):
+def calls(family, make_call, capture=False):
     skip_attentions_arithmetic()
     stock = detr.detector(family, **detr.narrow_settings(family, deep=True))
     batch = detr.labelled_batch([3] * 8, (32, 32), stock.config.num_labels)
     # `accelerate` compares results. The idle GPU gives none for kernels, convolutions or matrix products.
     with tridet.backend("torch"), patch("tridet.patch.derived.check_override"):
-        accelerated = tridet.accelerate(copy.deepcopy(stock))
-    return [make_call(model, batch) for model in (accelerated, stock)]
+        accelerated = tridet.accelerate(copy.deepcopy(stock), capture=capture)
+    ours, theirs = (make_call(model, batch) for model in (accelerated, stock))
+    if capture:
+        for _ in range(EAGER_CALLS + 1):
+            ours()
+        replays = tridet.patch.report(accelerated).replays
+        assert all(status.replayed for status in replays.values()), replays
+    return [ours, theirs]
 
 
 def rows():
@@ -71,7 +78,8 @@ def rows():
         for family in ("detr", "deformable_detr", "rt_detr", "d_fine", "rf_detr")
     }
     steps = {
-        f"{family} training step": (functools.partial(calls, family, training_step), STEP_TARGET)
+        f"{family} training step{suffix}": (functools.partial(calls, family, training_step, capture), STEP_TARGET)
         for family in ("rt_detr", "d_fine")
+        for capture, suffix in ((False, ""), (True, " with graphs"))
     }
     return losses | steps
