@@ -9,7 +9,7 @@ import torch
 import tridet
 from bench.harness import yolo
 from bench.harness.cost import count
-from tests.support.yolo import ULTRALYTICS
+from tests.support.yolo import SMALL_RUN, ULTRALYTICS, assert_no_trace, write_data, write_model
 from tridet.diagnostics.agreement import assert_agree
 from tridet.patch import report
 
@@ -92,3 +92,21 @@ def test_checkpoints_hold_no_trace_and_restore_undoes_it(stock):
     assert b"tridet" not in pickle.dumps(stock)
     assert list(map(type, copy.deepcopy(stock).modules()))[: len(classes)] == classes
     assert list(map(type, tridet.restore(stock).modules()))[: len(classes)] == classes
+
+
+def test_ultralytics_trainer_logs_the_same_losses_and_writes_a_clean_checkpoint(tmp_path):
+    name = write_model(tmp_path, "RTDETRDecoder, [nc, 16, 6, 2, 2, 2, 16]")
+    data = write_data(tmp_path)
+
+    def train(line):
+        model = line(yolo.offline_ultralytics().RTDETR(str(name)))
+        losses, reports = [], []
+        model.add_callback("on_train_batch_end", lambda trainer: losses.append(trainer.loss.detach()))
+        model.add_callback("on_train_batch_end", lambda trainer: reports.append(report(trainer.model)))
+        model.train(data=data, project=tmp_path, exist_ok=True, epochs=1, batch=4, nbs=4, **SMALL_RUN)
+        return torch.stack(losses), reports[-1].accelerated
+
+    (expected, _), (losses, accelerated) = train(lambda model: model), train(tridet.accelerate)
+    assert accelerated[:2] == ["criterion", "deformable attention"]
+    assert_agree(losses, expected, tolerance=1e-4)
+    assert_no_trace(tmp_path / "run" / "weights" / "last.pt")
