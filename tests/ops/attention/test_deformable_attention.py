@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tridet
-from bench.cases.attention import with_grid_sample
+from bench.cases.detr import with_grid_sample
 from bench.harness.cost import count
 from tridet.diagnostics.agreement import assert_agree
 from tridet.ops.attention.deformable_attention import deformable_attention

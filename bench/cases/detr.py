@@ -1,13 +1,18 @@
-"""Deformable attention, forward and backward, beside the `grid_sample` form that the DETR libraries use."""
+"""Deformable attention beside its `grid_sample` form, and whole training steps of transformers' RT-DETR and D-FINE."""
+
+import importlib.util
 
 import torch
 import torch.nn.functional as F
 
+import tridet
 from bench.case import Case
 from bench.cases import autocast
-from tridet.ops.attention.deformable_attention import deformable_attention
+from bench.harness import detr
+from tridet.ops import deformable_attention
 
 HEADS = 8
+CLASSES = 80
 
 
 def with_grid_sample(value, level_shapes, locations, weights, points):
@@ -22,7 +27,7 @@ def with_grid_sample(value, level_shapes, locations, weights, points):
     return sums.unflatten(0, (images, heads)).flatten(1, 2).transpose(1, 2).contiguous()
 
 
-def build(contender, s, strides, channels=256, count=None):
+def build_attention(contender, s, strides, channels=256, count=None):
     """`count` queries that look around objects, as in a decoder; or one for each cell, which looks around itself."""
     shapes = s.level_shapes(strides)
     points = (4,) * len(shapes)
@@ -48,14 +53,42 @@ def build(contender, s, strides, channels=256, count=None):
     return call
 
 
-def case(images, size, strides, dtype=torch.bfloat16, count=None, **fields):
+def attention_case(images, size, strides, dtype=torch.bfloat16, count=None, **fields):
     parameters = {"images": images, "size": size, "strides": strides, "dtype": dtype}
     parameters |= {"count": count} if count else {}
-    return Case("deformable_attention", build, parameters, **fields)
+    return Case("deformable_attention", build_attention, parameters, **fields)
+
+
+def build_step(contender, s, family):
+    """Forward, backward and AdamW. An image too small for 300 queries gets a narrow model."""
+    model = detr.detector(family, **{"num_labels": CLASSES} if s.large else detr.narrow_settings(family)).to(s.device)
+    if contender == "accelerated":
+        tridet.accelerate(model)
+    batch = detr.labelled_batch([s.boxes] * s.images, s.image_size, model.config.num_labels, s.device)
+    optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], lr=0.0, fused=True)
+    forward = autocast(s)(model)
+
+    def step():
+        loss = forward(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def step_case(family):
+    parameters = {"family": family, "images": 8, "size": (640, 640), "boxes": 7, "dtype": torch.bfloat16}
+    fields = {"gpu": {"transformers": 1.5}, "variants": ("accelerated",), "stage": "steps", "seconds": 40}
+    return Case("detr training", build_step, parameters, **fields)
 
 
 CASES = [
-    case(8, (640, 640), (8, 16, 32), count=500, gpu={"grid_sample": 3, "compiled": 3}),
-    case(2, (800, 1344), (8, 16, 32, 64), gpu={"grid_sample": 3}),
-    case(2, (640, 640), (8, 16, 32), torch.float32, count=500, gpu={"grid_sample": 3}, cpu={"grid_sample": None}),
+    attention_case(8, (640, 640), (8, 16, 32), count=500, gpu={"grid_sample": 3, "compiled": 3}),
+    attention_case(2, (800, 1344), (8, 16, 32, 64), gpu={"grid_sample": 3}),
+    attention_case(
+        2, (640, 640), (8, 16, 32), torch.float32, count=500, gpu={"grid_sample": 3}, cpu={"grid_sample": None}
+    ),
+    *(step_case(family) for family in ("rt_detr", "d_fine") if importlib.util.find_spec("transformers")),
 ]
