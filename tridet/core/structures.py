@@ -26,7 +26,7 @@ def pad_rows(tensors: Sequence[Tensor], length: int) -> Tensor:
         return torch.stack(list(tensors))
     _, *trailing = tensors[0].shape
     zeros = tensors[0].new_zeros((length, *trailing))
-    pieces = []
+    pieces: list[Tensor] = []
     for tensor, count in zip(tensors, counts):
         pieces += (tensor,) if count == length else (tensor, zeros[count:])
     return torch.cat(pieces).view(len(tensors), length, *trailing)
