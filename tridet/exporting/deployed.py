@@ -6,10 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tridet.core.structures import Batch
+from tridet.core.structures import Batch, Detections
+from tridet.data.errors import MAX_IMAGE_SIDE
 from tridet.data.loading.sampling import SIZE_DIVISOR
+from tridet.inference.seams import merge_tiles
+from tridet.inference.tiles import input_side, plan_tiles
 from tridet.models.detector import Detector
-from tridet.runtime.torch_internals import assume
+from tridet.ops.detections.candidates import Candidates
+from tridet.runtime.torch_internals import assume, map_rows
 
 OUTPUTS = ("boxes", "scores", "labels")
 
@@ -19,28 +23,52 @@ class Deployed(nn.Module):
         super().__init__()
         self.model = model
 
+    def predict_resized(self, image: Tensor, resized: Tensor, most: int) -> Detections:
+        """The model's detections in a uint8 [H, W, 3] image at this height and width, of which neither passes `most`."""
+        height, width = _as_symbolic_sizes(resized, most)
+        pixels = F.interpolate(image[None].permute(0, 3, 1, 2), (height, width), mode="bilinear", antialias=True)
+
+        # Pad as the loader and then the model would. Counting in whole units keeps the maps' symbolic sizes simple.
+        multiple = self.model.config.size_multiple
+        unit = multiple if SIZE_DIVISOR % multiple else SIZE_DIVISOR
+        units = _divide_up(_divide_up(resized, SIZE_DIVISOR) * SIZE_DIVISOR, unit)
+        rows, columns = _as_symbolic_sizes(units, most=(most + SIZE_DIVISOR) // unit + 1)
+        pixels = F.pad(pixels, (0, columns * unit - width, 0, rows * unit - height))
+        return self.model.predict(Batch(pixels, resized[None]))
+
 
 class AnySize(Deployed):
     """What `detect` does with one image: uint8 [H, W, 3] to [N, 4] boxes in its pixels, scores and labels."""
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         config = self.model.config
-        original = torch.stack([image.new_full((), side, dtype=torch.int64) for side in image.shape[:2]])
+        original = _size_of(image)
         resized = _resized(original, config.min_size, config.max_size)
-        height, width = _as_symbolic_sizes(resized, most=config.max_size)
-        pixels = F.interpolate(image[None].permute(0, 3, 1, 2), (height, width), mode="bilinear", antialias=True)
-
-        # Pad as the loader and then the model would. Counting in whole units keeps the maps' symbolic sizes simple.
-        unit = config.size_multiple if SIZE_DIVISOR % config.size_multiple else SIZE_DIVISOR
-        units = _divide_up(_divide_up(resized, SIZE_DIVISOR) * SIZE_DIVISOR, unit)
-        rows, columns = _as_symbolic_sizes(units, most=(config.max_size + SIZE_DIVISOR) // unit + 1)
-        pixels = F.pad(pixels, (0, columns * unit - width, 0, rows * unit - height))
-
-        boxes, scores, labels, _ = self.model.predict(Batch(pixels, resized[None]))
+        boxes, scores, labels, _ = self.predict_resized(image, resized, config.max_size)
         valid = (labels[0] >= 0).nonzero()[:, 0]
         limits = original.flip(0).repeat(2).float()
         boxes = (boxes[0, valid] * (limits / resized.flip(0).repeat(2))).minimum(limits)
         return boxes, scores[0, valid], labels[0, valid]
+
+
+class Tiled(Deployed):
+    """`AnySize` for a model with tiles. The graph loops over them, so the network's memory is that of one tile."""
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        config = self.model.config
+        tiles = plan_tiles(_size_of(image), config.tile_size, input_side(config))
+        boxes, scores, labels = map_rows(self, self._in_tile, (tiles.windows, tiles.sizes), image)
+        boxes, scores, labels = merge_tiles(Candidates(boxes, scores, labels), tiles, config)
+        return boxes, scores, labels
+
+    def _in_tile(self, window: Tensor, size: Tensor, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        config = self.model.config
+        width, height = _as_symbolic_sizes(window[2:] - window[:2], MAX_IMAGE_SIDE)
+        rows, columns = window[1] + torch.arange(height), window[0] + torch.arange(width)
+        crop = image.index_select(0, rows).index_select(1, columns)
+        boxes, scores, labels, _ = self.predict_resized(crop, size, input_side(config))
+        spare = config.max_detections - scores.shape[1]
+        return F.pad(boxes[0], (0, 0, 0, spare)), F.pad(scores[0], (0, spare)), F.pad(labels[0], (0, spare), value=-1)
 
 
 class FixedSize(Deployed):
@@ -52,6 +80,10 @@ class FixedSize(Deployed):
         boxes, scores, labels = self.model.candidates(Batch(pixels, sizes))
         valid = scores > 0
         return boxes.where(valid[..., None], 0), scores.where(valid, 0), labels.where(valid, -1)
+
+
+def _size_of(image: Tensor) -> Tensor:
+    return torch.stack([image.new_full((), side, dtype=torch.int64) for side in image.shape[:2]])
 
 
 def _resized(sides: Tensor, min_size: int, max_size: int) -> Tensor:

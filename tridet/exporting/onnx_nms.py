@@ -7,12 +7,13 @@ from onnxscript import FLOAT, INT64
 from onnxscript import opset18 as onnx
 
 
-def grouped_nms(boxes: FLOAT, groups: INT64, threshold: float, limit: int) -> INT64:
+def grouped_nms(boxes: FLOAT, groups: INT64, threshold: float, limit: int | INT64) -> INT64:
     """The indices of the first `limit` of the sorted [N, 4] boxes that survive. `groups` are not negative.
 
     Each group is one row of the batch of `NonMaxSuppression`. Moving the groups apart instead would round their
     coordinates away in float16, and on the op's class axis every class would need a score for every box.
     """
+    limit = onnx.Reshape(onnx.Cast(limit, to=TensorProto.INT64), [1])
     # One more box, in a group of its own, keeps every tensor from being empty. It survives last, and is dropped.
     boxes = onnx.Pad(boxes, [0, 0, 1, 0])
     groups = onnx.Pad(onnx.Add(groups, [1]), [0, 1])
@@ -30,9 +31,9 @@ def grouped_nms(boxes: FLOAT, groups: INT64, threshold: float, limit: int) -> IN
     # These scores only give the order. Padding scores 0, which fails the score threshold.
     priorities = onnx.Reciprocal(onnx.Cast(onnx.Add(ranks, [1]), to=TensorProto.FLOAT))
     scores = onnx.Unsqueeze(onnx.Mul(onnx.Cast(onnx.Less(places, ends), to=TensorProto.FLOAT), priorities), [1])
-    selected = onnx.NonMaxSuppression(onnx.Gather(boxes, members), scores, [limit], [threshold], [0.0])
+    selected = onnx.NonMaxSuppression(onnx.Gather(boxes, members), scores, limit, [threshold], [0.0])
     survivors = onnx.GatherND(members, onnx.Gather(selected, [0, 2], axis=1))  # a row is group, class 0, rank
-    return onnx.Slice(onnx.Slice(_ascending(survivors), [0], [-1]), [0], [limit])
+    return onnx.Slice(onnx.Slice(_ascending(survivors), [0], [-1]), [0], limit)
 
 
 def _range(count: INT64) -> INT64:

@@ -7,11 +7,12 @@ import glob
 import importlib.util
 import json
 import logging
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -24,9 +25,10 @@ from tridet.data.errors import StrPath
 from tridet.data.images import checked_header, decode
 from tridet.data.loading.frames import Images, each_image, one_or_many
 from tridet.data.loading.sampling import resized
-from tridet.exporting.deployed import OUTPUTS, AnySize, FixedSize
+from tridet.exporting.deployed import OUTPUTS, AnySize, FixedSize, Tiled
 from tridet.inference.running import class_names
 from tridet.inference.step import adjusted
+from tridet.inference.tiles import check_tile_size
 from tridet.models.backbones.catalog import BACKBONES
 from tridet.models.config import ModelConfig
 from tridet.models.detector import Detector
@@ -39,6 +41,7 @@ Runner = Callable[[Tensor], Sequence[Tensor]]  # runs a written file on pixels
 Dims = list[dict[int, Dim]] | None
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 ANY_SIZE_NEEDS = "2.14"  # older PyTorch cannot trace a convolution whose input size is read from a tensor
+_GENERATED_SIDE = 17
 _COMPARED = 300  # how many of an image's best detections are checked
 
 
@@ -64,7 +67,8 @@ def export(
         check_images: Your own images to check the file on, beside generated ones, in any form that `detect` takes.
         winograd: In an ONNX file for any size, write wide 3x3 convolutions by Winograd's algorithm. In onnxruntime on a
             CPU, that is faster on one or two threads and slower on many.
-        adjustments: `min_size`, `max_size`, `max_detections`, `score_threshold` or `nms_threshold`.
+        adjustments: `min_size`, `max_size`, `max_detections`, `score_threshold`, `nms_threshold`,
+            `agnostic_nms` or `tile_size`.
 
     Returns:
         The number of the model's detections that the file was checked on.
@@ -75,7 +79,9 @@ def export(
     outputs.check(glob.escape(path.name))
     model = adjusted(model, adjustments)
     model = copy.deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
-    module = (AnySize(model) if fixed_shape is None else FixedSize(model)).eval()
+    check_tile_size(model.config.tile_size)
+    for_any_size = Tiled if model.config.tile_size else AnySize
+    module = (for_any_size if fixed_shape is None else FixedSize)(model).eval()
     write = partial(_write_onnx, winograd=winograd) if path.suffix == ".onnx" else _write_program
     entries = {"class_names": class_names(model), "threshold": model.threshold, "pixel_range": model.config.pixel_range}
     metadata = {name: json.dumps(value) for name, value in entries.items()}
@@ -122,11 +128,26 @@ def _check_arguments(model: Detector, path: Path, fixed_shape: Sequence[int] | N
 
 def _write_program(module: nn.Module, example: Tensor, sizes: Dims, metadata: dict[str, str], file: Path) -> Runner:
     program = torch.export.export(module, (example,), dynamic_shapes=sizes, strict=False)
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # it holds this machine's paths
+    for graph_module in program.graph_module.modules():  # the loop over tiles has a graph of its own
+        if isinstance(graph_module, torch.fx.GraphModule):
+            _make_portable(graph_module.graph)
     with file.open("wb") as content:
         torch.export.save(program, content, extra_files=metadata)
     return torch.export.load(file).module()
+
+
+def _make_portable(graph: torch.fx.Graph) -> None:
+    for node in list(graph.nodes):
+        node.meta.pop("stack_trace", None)  # it holds this machine's paths
+        if node.target is torch.sym_sum:  # which PyTorch cannot save
+            total, *terms = cast(list[Any], node.args[0])
+            for term in terms:
+                with graph.inserting_before(node):
+                    value = sum(part.meta["val"] if isinstance(part, torch.fx.Node) else part for part in (total, term))
+                    total = graph.call_function(operator.add, (total, term))
+                    total.meta = node.meta | {"val": value}
+            node.replace_all_uses_with(total)
+            graph.erase_node(node)
 
 
 def _write_onnx(
@@ -167,6 +188,11 @@ def _generated_images() -> Iterator[Image.Image]:
 def _as_input(source: Path | Image.Image, config: ModelConfig, fixed_shape: Sequence[int] | None) -> Tensor:
     """The image at twice the model's size, which all runtimes halve alike. For a fixed shape, shifted copies of it."""
     image = decode(source, pixel_range=config.pixel_range) if isinstance(source, Path) else source
+    if fixed_shape is None and config.tile_size:  # at most two tiles by three, which is enough to have every seam
+        longest = (5 * config.tile_size // 2, 3 * config.tile_size // 2)
+        is_generated = max(image.size) <= _GENERATED_SIDE
+        image = image.resize([side * config.tile_size // 8 for side in image.size]) if is_generated else image
+        return torch.from_numpy(np.array(image.crop((0, 0, *np.minimum(image.size, longest)))))
     if fixed_shape is None:
         height, width = 2 * resized(np.array([image.size[::-1]]), config.min_size, config.max_size)[0]
         return torch.from_numpy(np.array(image.resize((width, height))))

@@ -21,7 +21,7 @@ from tridet.ops.detections.nms import batched_nms
 from tridet.runtime.torch_internals import is_exporting
 
 _CENTRE_SLACK = 0.1  # of a box's size, by which two tiles may disagree on its centre without both dropping it
-_CUT_MARGIN = 0.05  # of a tile's span: a box that ends this near an inner edge may go on beyond it
+_CUT_MARGIN = 0.03  # of a tile's span: a box that ends this near an inner edge may go on beyond it
 _SAME_OBJECT = 0.5  # the IoU of two boxes, within the part of the image that both of their tiles show
 _GROWTH_ROUNDS = 8  # how many seams a piece can grow across
 _PAIRS_AT_ONCE = 2**20

@@ -64,6 +64,42 @@ def _require(condition: bool) -> None:
 assume: Callable[[bool], None] = _private("_check", _require)
 ANTIALIASED_RESIZE = _private("ops.aten._upsample_bilinear2d_aa.default")  # None if ATen has no such op
 
+_reparametrize = _private("nn.utils.stateless._reparametrize_module")
+_scan = _private("ops.higher_order.scan")
+
+
+class _WithoutConstants(torch.overrides.TorchFunctionMode):
+    """Makes tensors of Python numbers by ops, since the graph of a loop's body cannot be saved with a tensor in it."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is Tensor.new_tensor:
+            return _filled(args[1], {"dtype": args[0].dtype, "device": args[0].device} | kwargs)
+        return _filled(args[0], kwargs) if function is torch.tensor else function(*args, **kwargs)
+
+
+def _filled(values: Any, options: Mapping[str, Any]) -> Tensor:
+    if isinstance(values, list | tuple):
+        return torch.stack([_filled(value, options) for value in values])
+    return torch.full((), values, **options)
+
+
+def map_rows(
+    module: nn.Module, function: Callable[..., Sequence[Tensor]], rows: Sequence[Tensor], shared: Tensor
+) -> Sequence[Tensor]:
+    """The stacked results of `function(*row, shared)`, which uses `module`. In an export, the graph has the loop."""
+    if not is_exporting() or _scan is None:
+        return [torch.stack(results) for results in zip(*(function(*row, shared) for row in zip(*rows)))]
+    state = dict(module.named_parameters()) | dict(module.named_buffers())
+
+    def step(count: Tensor, *inputs: Tensor) -> list[Tensor]:
+        """A loop's body may read no tensor but its arguments."""
+        arguments, weights = inputs[: len(rows) + 1], inputs[len(rows) + 1 :]
+        with _reparametrize(module, dict(zip(state, weights))), _WithoutConstants():
+            return [count + 1, *function(*arguments)]
+
+    return _scan(step, [torch.zeros(())], list(rows), (shared, *state.values()))[1:]
+
 
 # Autograd
 

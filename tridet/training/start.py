@@ -15,6 +15,7 @@ import torch
 from tridet.data import Split, TrainLoader
 from tridet.data.loading.transformed import Transforms
 from tridet.inference import Evaluation
+from tridet.inference.tiles import input_side
 from tridet.models import Detector
 from tridet.models.building import DEFAULT_PRESET
 from tridet.models.weights.starting_points import TORCHVISION, read_starting_point
@@ -32,6 +33,7 @@ from tridet.training.run.folder import RunFolder
 from tridet.training.run.log import Callback, RunLog
 from tridet.training.run.pipelines import describe_pipeline, plain_repr
 from tridet.training.run.run_data import check_same_data, inherited_settings, read_data
+from tridet.training.run.tiling import crop_options
 from tridet.training.run.validation import Validator
 from tridet.training.state import TrainState
 
@@ -95,7 +97,7 @@ def train(
         data = read_data(config, source, saved is not None, ranks, reporter)
         if saved is not None:
             check_same_data(saved.run or {}, data, folder.path)
-        model = saved.model() if saved else first_model(config, source, data.dataset, data.train, reporter)
+        model = saved.model() if saved else first_model(config, source, data.dataset, data.train, reporter, transforms)
         model.category_ids, model.trained_on = data.train.category_ids, data.trained_on
         if device.type != "mps":  # the layout that the convolutions take, so no step has to transpose the weights
             model.to(memory_format=torch.channels_last)
@@ -193,6 +195,7 @@ def _loader(
         pin_memory=device.type == "cuda",
         device=device,
         cache_gib=config.cache_gib,
+        **crop_options(config, model.config, split, transforms),
     )
 
 
@@ -202,10 +205,10 @@ def _announce(state: TrainState, val: Split, folder: RunFolder, out: RunFolder) 
     if model.family == "fcos" and not config.init:
         origin = f", {config.preset or DEFAULT_PRESET} preset,"
     short_sides = " or ".join(map(str, config.train_sizes or [model.min_size]))
-    reporter.say(
-        f"{model.name}{origin} at {short_sides} by at most {model.max_size} px, "
-        f"with up to {model.max_detections} detections an image"
-    )
+    size, unit = f"at {short_sides} by at most {model.max_size} px", "an image"
+    if model.tile_size:
+        size, unit = f"on crops of {model.tile_size} px, seen at {input_side(model)} px", "a tile"
+    reporter.say(f"{model.name}{origin} {size}, with up to {model.max_detections} detections {unit}")
     place = state.device if state.ranks.size == 1 else f"{state.ranks.size} x {state.device.type}"
     kernels = "Triton kernels" if uses_triton(torch.empty(0, device=state.device)) else "PyTorch ops"
     reporter.say(

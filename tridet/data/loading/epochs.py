@@ -15,6 +15,8 @@ MAX_SCALE_GROUPS = 2
 GROUP_PIXELS = 2**28  # of the images whose crops are shuffled together, and so are held in memory together
 _WORTHWHILE_SAVING = 0.03  # of the padded pixels, for one more shape
 _MAX_CUTS = 64
+_LEAST_CROPS = 4
+_OBJECTS_PER_CROP = 8  # about as many as a photo has, so that an epoch teaches as much as one of photos does
 
 
 class Visit(NamedTuple):
@@ -76,18 +78,21 @@ class WholeImages:
 
 
 class Crops:
-    """An epoch has as many crops of an image as have its area.
+    """An epoch has a few crops of an image, and more for its objects, but no more than have its area.
 
     It takes the images in groups, and shuffles the crops within each. So an image is decoded once an epoch, however
     many there are.
     """
 
-    def __init__(self, sizes: NDArray[np.int64], batch_size: int, tile_size: int, tile_scale: float) -> None:
+    def __init__(
+        self, sizes: NDArray[np.int64], objects: NDArray[np.int64], batch_size: int, tile_size: int, tile_scale: float
+    ) -> None:
         self._batch_size = batch_size
         self._pixels = sizes.prod(axis=1)
         self.smallest = self.largest = np.maximum(1, np.rint(sizes * tile_scale)).astype(np.int64)
         self._frames = np.minimum(self.largest, tile_size)
-        self._counts = -(-self.largest.prod(axis=1) // self._frames.prod(axis=1))
+        covering = -(-self.largest.prod(axis=1) // self._frames.prod(axis=1))
+        self._counts = np.minimum(covering, _LEAST_CROPS + objects // _OBJECTS_PER_CROP)
         self.shapes = [pair(padded(self._frames.max(axis=0)))]
         self.steps = int(-(-self._counts.sum() // batch_size))
 

@@ -89,7 +89,7 @@ class TrainLoader:
 
         order: WholeImages | Crops
         if tile_size:
-            order = Crops(split.sizes, batch_size * world_size, tile_size, tile_scale)
+            order = Crops(split.sizes, split.object_counts(), batch_size * world_size, tile_size, tile_scale)
         else:
             order = WholeImages(split.sizes, batch_size * world_size, min_sizes, max_size)
         if transforms is not None:

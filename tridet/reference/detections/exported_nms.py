@@ -10,7 +10,7 @@ from torch import Tensor
 _PREFIXES = (4, 16, 64, 256)  # how many of the best boxes to try before all of them, in multiples of the limit
 
 # It exists only to be traced: `exporting.onnx_nms` writes it in ONNX.
-torch.library.define("tridet::onnx_nms", "(Tensor boxes, Tensor groups, float threshold, int limit) -> Tensor")
+torch.library.define("tridet::onnx_nms", "(Tensor boxes, Tensor groups, float threshold, SymInt limit) -> Tensor")
 
 
 @torch.library.register_fake("tridet::onnx_nms")

@@ -12,12 +12,14 @@ from tridet import models
 from tridet.data import Dataset, Split, measure_pixel_range
 from tridet.data.dataset import quoted_names
 from tridet.data.discovery.classes import match_classes
+from tridet.data.loading.transformed import Transforms
 from tridet.evaluation import choose_input_size
 from tridet.models.backbones.catalog import BACKBONES, is_backbone_name
 from tridet.models.weights.checkpoint import Checkpoint
 from tridet.models.weights.starting_points import class_rows
 from tridet.runtime.reporter import Reporter
 from tridet.training.config import TrainConfig
+from tridet.training.run.tiling import choose_tiling, most_objects_in_a_tile, typical_size
 
 _DETECTIONS_PER_OBJECT = 2  # the cap leaves room for wrong boxes, and for images fuller than any in training
 
@@ -50,17 +52,15 @@ def requested_config(config: TrainConfig, source: Checkpoint | None, most_object
 
 
 def first_model(
-    config: TrainConfig, source: Checkpoint | None, dataset: Dataset, train: Split, reporter: Reporter
+    config: TrainConfig,
+    source: Checkpoint | None,
+    dataset: Dataset,
+    train: Split,
+    reporter: Reporter,
+    transforms: Transforms | None = None,
 ) -> models.Detector:
     """A detector for this data, on the CPU, whose random weights follow the seed."""
-    model_config = replace(requested_config(config, source, train.most_objects()), num_classes=len(dataset.classes))
-    given = _given_sizes(config)
-    if not ("min_size" in given or config.train_sizes):
-        size = choose_input_size(dataset, model_config, given.get("max_size"), config.object_size)
-        if not size.enough:
-            raise ValueError(size.note)
-        reporter.notes([size.note] if size.note else [])
-        model_config = model_config.with_size(size.min_size, size.max_size)
+    model_config = _sized_config(config, source, dataset, train, transforms, reporter)
     if "pixel_range" not in config.model_options:
         model_config = replace(model_config, pixel_range=measure_pixel_range(train, model_config.pixel_range))
     if isinstance(model_config.pixel_range, tuple):
@@ -84,6 +84,32 @@ def first_model(
         models.load_backbone(model, True if config.backbone == "imagenet" or _architecture(config) else config.backbone)
     model.class_names = tuple(dataset.classes)
     return model
+
+
+def _sized_config(
+    config: TrainConfig,
+    source: Checkpoint | None,
+    dataset: Dataset,
+    train: Split,
+    transforms: Transforms | None,
+    reporter: Reporter,
+) -> models.ModelConfig:
+    """The requested model, with the input size or the tiles that the data's objects need."""
+    classes = len(dataset.classes)
+    model = replace(requested_config(config, source, train.most_objects()), num_classes=classes)
+    given = _given_sizes(config)
+    size = None
+    if not ("min_size" in given or config.train_sizes):
+        size = choose_input_size(dataset, model, given.get("max_size"), config.object_size)
+    if tiling := choose_tiling(config, model, train, size, transforms, reporter):
+        model = requested_config(config, source, most_objects_in_a_tile(train, tiling.tile_size))
+        return tiling.applied_to(replace(model, num_classes=classes), train)
+    if size is not None:
+        if not size.enough:
+            raise ValueError(size.note)
+        reporter.notes([size.note] if size.note else [])
+        model = model.with_size(size.min_size, size.max_size)
+    return replace(model, tile_size=0, trained_size=typical_size(train))
 
 
 def _architecture(config: TrainConfig) -> dict[str, str]:

@@ -33,7 +33,7 @@ class Validator:
         self.selection = Selection(**{"labels": val.fingerprint()} | (state.model.run or {}).get("selection", {}))
         self.evaluation: Evaluation | None = None  # of the kept model
         self.best_weights = self._copy_if_best_is_kept() if self.selection.ap >= 0 else None
-        usual_epochs = 1 if config.patience else math.ceil(state.stage_steps / per_epoch / config.evaluations)
+        usual_epochs = 1 if config.patience else math.ceil(state.stage_steps / per_epoch / self._evaluation_count())
         self._interval = per_epoch * (config.eval_every or usual_epochs)
         self._options: dict[str, Any] = {"ranks": state.ranks, "precision": config.precision, "workers": config.workers}
         self._options["batch_size"] = state.loader.batch_size // config.accumulate
@@ -99,6 +99,14 @@ class Validator:
             state.reporter.notes(self.evaluation.notes)
             scores = self.evaluation.scores
         state.ranks.on_first(lambda: self.log.folder.draw(scores))
+
+    def _evaluation_count(self) -> int:
+        """Scoring large images in tiles can cost more than training on crops. It gets no more pixels than that does."""
+        config, model = self.state.config, self.state.model.config
+        if not (model.tile_size and len(self.val)):
+            return config.evaluations
+        trained_pixels = self.state.stage_steps * config.batch_size * model.tile_size**2
+        return max(1, min(config.evaluations, trained_pixels // (2 * int(self.val.sizes.prod(axis=1).sum()))))
 
     def _score(self, recall: bool) -> Evaluation:
         return evaluate_model(self.state.eval_model, self.val, recall=recall, **self._options)
