@@ -53,6 +53,14 @@ def test_a_set_without_a_validation_split_gives_a_tenth(tmp_path):
     assert set(splits.train.files).isdisjoint(splits.val.files)
 
 
+@pytest.mark.parametrize(("name", "images", "held_out"), [("cat", 1, 1), ("cat", 3, 1), ("dog", 2, 1), ("dog", 1, 0)])
+def test_a_small_set_gives_one_validation_image_unless_a_class_would_go_untrained(tmp_path, name, images, held_out):
+    paths = [folder(tmp_path, "x", ["cat"], train=2, val=1), folder(tmp_path, "y", [name], train=images)]
+    splits = load_dataset(paths).train_val()
+    assert (len(splits.train), len(splits.val)) == (2 + images - held_out, 1 + held_out)
+    assert len(set(splits.train.labels)) == len({"cat", name})
+
+
 def test_a_split_is_read_by_name_from_every_set(tmp_path):
     paths = [folder(tmp_path, name, [name * 2], day=1, night=2) for name in "xy"]
     dataset = load_dataset(paths, train_splits=["day"])

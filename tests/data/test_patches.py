@@ -166,7 +166,14 @@ def test_an_object_that_is_mostly_cut_off_is_ignored_unless_it_fills_the_crop(tm
     assert len(seen) == 4
 
 
-def test_crops_follow_the_area_and_most_hold_an_object(tmp_path):
+def test_an_epoch_has_few_crops_of_an_image_with_few_objects(tmp_path):
+    split = painted(tmp_path, [(640, 640)] * 2, [[[x, 9, 8, 8] for x in range(0, 160, 10)], []])
+    loader = TrainLoader(split, batch_size=1, min_size=1, max_size=1, tile_size=32)
+    assert Counter(int(loaded.indices) for loaded in loader.batches(0, loader.steps_per_epoch)) == {0: 6, 1: 4}
+
+
+def test_crops_follow_the_area_and_most_hold_an_object(tmp_path, monkeypatch):
+    monkeypatch.setattr(epochs, "_LEAST_CROPS", 1000)
     split = painted(tmp_path, [(640, 640), (320, 480), (20, 50)], [[[600, 9, 8, 8]], [[0, 300, 8, 8]], []])
     loader = TrainLoader(split, batch_size=1, min_size=1, max_size=1, tile_size=32, tile_scale=0.5)
     epoch = list(loader.batches(0, loader.steps_per_epoch))
@@ -181,6 +188,7 @@ def test_crops_follow_the_area_and_most_hold_an_object(tmp_path):
 @pytest.mark.parametrize("options", [{"workers": 2, "mosaic": 0.5}, {"transforms": v2.RandomVerticalFlip()}])
 def test_a_large_image_is_decoded_once_an_epoch_without_a_cache(split, decoded, monkeypatch, options):
     monkeypatch.setattr(epochs, "GROUP_PIXELS", 15_000)
+    monkeypatch.setattr(epochs, "_LEAST_CROPS", 1000)
     loader = TrainLoader(split, **SIZES, tile_size=32, cache_gib=0, **options)
     assert loader.steps_per_epoch > 20
     list(loader.batches(0, loader.steps_per_epoch))

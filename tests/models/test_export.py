@@ -378,3 +378,18 @@ def test_mistakes_are_refused_before_any_tracing(tmp_path, tmp_path_factory, mon
         tridet.export(model, tmp_path / "model.onnx")
     assert all(module.training for module in model.modules())
     assert [entry.name for entry in tmp_path.iterdir()] == ["mine[1].pt2"]
+
+
+@any_size
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", [".pt2", pytest.param(".onnx", marks=needs_onnx)])
+def test_a_file_with_tiles_gives_what_detect_does(suffix, tmp_path):
+    model = fcos(single_level=8, max_size=64, tile_size=64, agnostic_nms=suffix == ".pt2")
+    tridet.export(model, tmp_path / f"model{suffix}")
+    run, _ = opened(tmp_path / f"model{suffix}")
+    for pixels in (noise(40, 50), noise(64, 128), noise(128, 128), GREY):
+        [expected] = tridet.detect(model, pixels, max_detections=100)
+        boxes, scores, labels = map(torch.as_tensor, run(pixels))
+        assert (len(boxes) == 0) == (pixels is GREY)
+        assert torch.equal(labels, expected["labels"])
+        torch.testing.assert_close((boxes, scores), (expected["boxes"], expected["scores"]), atol=2e-3, rtol=0)

@@ -89,7 +89,7 @@ class VideoPredictor:
                     writer.write(frame._replace(image=drawn))
                 frame_count += 1
                 detection_count += len(kept)
-                progress(frame_count, max(frame_count, video.expected_frames or 0))
+                progress(frame_count, max(frame_count, video.expected_frames))
                 if interruption.is_pending(0):
                     break
         self._reporter.notes(notes)

@@ -49,6 +49,20 @@ def draw(
     return sorted(drawn)
 
 
+def draw_one(split: Split, trained_elsewhere: Collection[int]) -> list[int]:
+    """One image and its copies, with objects if possible, for a split that is too small for `draw`.
+
+    It is the last one of no class but those in `trained_elsewhere`. If there is no such image, none is drawn.
+    """
+    counts = split.object_counts()
+    boxes = Counter(split.labels[split.is_object()].tolist())
+    for photo in sorted(_photos(split, []).values(), key=lambda photo: not counts[photo].any()):
+        taken = Counter(np.concatenate([split.objects(index)[1] for index in photo]).tolist())
+        if all(label in trained_elsewhere or count < boxes[label] for label, count in taken.items()):
+            return sorted(photo)
+    return []
+
+
 def _photos(split: Split, notes: list[str]) -> dict[Id, list[int]]:
     """The images that must stay on one side: copies of one file, and Roboflow's augmentations of one photo."""
     files = list(split.files)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 from tridet.data.dataset import Dataset
 from tridet.data.discovery.classes import match_classes, with_ids
 from tridet.data.errors import DataError, quoted
+from tridet.data.held_out import draw_one
 from tridet.data.identity import identities
 from tridet.data.split import Id, Split, Strings, id_key, join_splits
 
@@ -24,12 +26,13 @@ def merge_datasets(parts: Sequence[Dataset]) -> Dataset:
     categories = _categories(parts)
     names = [Path(os.path.relpath(part.path, root)).as_posix() for part in parts]
     notes = [f"{name}: {note}" for name, part in zip(names, parts) for note in part.notes]
-    any_has_val = any("val" in part.splits for part in parts)
+    with_val = [part for part in parts if "val" in part.splits]
+    trained = _trained_classes(with_val)
     splits: dict[str, dict[str, Split]] = {"train": {}, "val": {}, "test": {}}  # by role, then by the part's name
     sources: dict[str, list[str]] = {role: [] for role in splits}
     for name, part in zip(names, parts):
-        needs_val = any_has_val and "train" in part.splits and "val" not in part.splits
-        for role, split in (_with_val(name, part, notes) if needs_val else part.splits).items():
+        needs_val = with_val and "train" in part.splits and "val" not in part.splits
+        for role, split in (_with_val(name, part, trained, notes) if needs_val else part.splits).items():
             splits[role][name] = split
             sources[role] += part.sources.get(role) or part.sources["train"]
         labels = match_classes(list(categories), part.classes)
@@ -49,17 +52,26 @@ def merge_datasets(parts: Sequence[Dataset]) -> Dataset:
     )
 
 
-def _with_val(name: str, part: Dataset, notes: list[str]) -> dict[str, Split]:
+def _with_val(name: str, part: Dataset, trained_elsewhere: list[str], notes: list[str]) -> dict[str, Split]:
     """Without validation images of its own, a part and its classes would have no say in choosing the model."""
-    try:
-        drawn = part.train_val()
-    except DataError:
-        notes.append(f"{name} has no validation split, and too few images with boxes to hold any out")
+    whole = part.splits["train"]
+    train, val = whole, whole.subset([])
+    with suppress(DataError):  # too few of its images have boxes
+        train, val, *_ = part.train_val()
+    if not len(val):
+        labels = match_classes(trained_elsewhere, part.classes)
+        drawn = draw_one(whole, labels)
+        train, val = whole.subset(np.setdiff1d(np.arange(len(whole)), drawn)), whole.subset(drawn, "val")
+    if not len(val):
+        notes.append(f"{name} has no validation split, and each of its images is the last one of a class")
         return part.splits
-    notes.append(
-        f"{name} has no validation split, so {len(drawn.val)} of its images join the others' validation images"
-    )
-    return part.splits | {"train": drawn.train, "val": drawn.val}
+    notes.append(f"{name} has no validation split, so {len(val)} of its images join the others' validation images")
+    return part.splits | {"train": train, "val": val}
+
+
+def _trained_classes(parts: Iterable[Dataset]) -> list[str]:
+    splits = [part.splits["train"] for part in parts if "train" in part.splits]
+    return sorted({split.classes[label] for split in splits for label in np.unique(split.labels[split.is_object()])})
 
 
 def _categories(parts: Sequence[Dataset]) -> dict[str, Id]:

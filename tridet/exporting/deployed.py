@@ -24,7 +24,7 @@ class Deployed(nn.Module):
         self.model = model
 
     def predict_resized(self, image: Tensor, resized: Tensor, most: int) -> Detections:
-        """The model's detections in a uint8 [H, W, 3] image at this height and width, of which neither passes `most`."""
+        """The detections in a uint8 [H, W, 3] image at this height and width, of which neither passes `most`."""
         height, width = _as_symbolic_sizes(resized, most)
         pixels = F.interpolate(image[None].permute(0, 3, 1, 2), (height, width), mode="bilinear", antialias=True)
 

@@ -23,6 +23,7 @@ from tridet.runtime.torch_internals import is_exporting
 _CENTRE_SLACK = 0.1  # of a box's size, by which two tiles may disagree on its centre without both dropping it
 _CUT_MARGIN = 0.03  # of a tile's span: a box that ends this near an inner edge may go on beyond it
 _SAME_OBJECT = 0.5  # the IoU of two boxes, within the part of the image that both of their tiles show
+_THINNEST = 4  # network pixels: a coarse level's thinner box is too rough for NMS to know its copy
 _GROWTH_ROUNDS = 8  # how many seams a piece can grow across
 _PAIRS_AT_ONCE = 2**20
 
@@ -30,6 +31,7 @@ _PAIRS_AT_ONCE = 2**20
 def merge_tiles(detections: Candidates, tiles: Tiles, config: ModelConfig) -> Candidates:
     """[T, K] detections in the resized tiles' pixels, padded with label -1, as [N] in the image's, best first."""
     boxes, scores, labels = detections
+    is_resolved = (boxes[..., 2:] - boxes[..., :2]).amin(-1) >= _THINNEST
     windows = tiles.windows.float()[:, None]
     shapes = (windows[..., 2:] - windows[..., :2]).repeat(1, 1, 2)
     boxes = boxes * (shapes / tiles.sizes.flip(1).repeat(1, 2)[:, None])
@@ -38,8 +40,8 @@ def merge_tiles(detections: Candidates, tiles: Tiles, config: ModelConfig) -> Ca
     detections = Candidates(boxes, scores.where(is_real, 0), labels.where(is_real, -1))
 
     # An object of up to half a finer tile is mostly in view in one of those, which see it in more detail.
-    is_large = 2 * _longer_sides(boxes) >= tiles.finer_spans[:, None]
-    is_kept = is_real & is_large & _is_centred_in(boxes, tiles.cores[:, None])
+    is_large = (2 * _longer_sides(boxes) >= tiles.finer_spans[:, None]) & is_resolved
+    is_kept = is_real & (is_large | (tiles.finer_spans == 0)[:, None]) & _is_centred_in(boxes, tiles.cores[:, None])
     boxes = _joined(detections, is_kept, tiles, config.agnostic_nms)
 
     # A box inside its core can have a copy only on another level, where all are large.

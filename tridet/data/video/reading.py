@@ -22,7 +22,7 @@ VIDEO_SUFFIXES = frozenset(
 # Only formats that hold their own frames, whatever the file's name: a playlist would make FFmpeg open other places.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,asf,flv,ogg,mpeg,mpegts,mpegvideo,h264,hevc"}
 _USUAL_RATE = Fraction(25)  # as FFmpeg assumes for a file that states none
-_MISSING_SECONDS = 0.5  # whole files may state a length that is this much longer than their content
+_SPARE_FRAMES = 3  # a whole file may state a length that is this much longer than its content
 
 
 class Frame(NamedTuple):
@@ -60,8 +60,11 @@ class Video:
                 raise DataError(f"{self.path} has no video stream that can be decoded")
             self.time_base: Fraction = stream.time_base
             self.rate: Fraction = stream.guessed_rate or _USUAL_RATE
-            self._seconds = Fraction(container.duration or 0, self._av.time_base)
-            self.expected_frames: int | None = stream.frames or round(self._seconds * self.rate) or None
+            seconds = Fraction(container.duration or 0, self._av.time_base)
+            self.expected_frames: int = stream.frames or round(seconds * self.rate)  # 0 if that is unknown
+            # For other formats FFmpeg estimates a length, which cannot show that a part is missing.
+            stated = {"mov": seconds, "matroska": seconds, "avi": stream.frames * self.time_base}
+            self._seconds = stated.get(container.format.name.partition(",")[0], 0)
 
     def frames(self) -> Iterator[Frame]:
         """Every frame, in the order of showing. Times always rise, also where the file has none."""
@@ -96,7 +99,7 @@ class Video:
         except self._av.FFmpegError:
             self._note_damage("cannot be read on")
         yield from self._decode(stream, None)  # the frames that the decoder still holds
-        if reached and self._seconds - reached > _MISSING_SECONDS:
+        if reached and self._seconds - reached > _SPARE_FRAMES / self.rate:
             self._note_damage(f"should last {float(self._seconds):.2f} s, but is cut short")
 
     def _decode(self, stream: Any, packet: Any) -> Iterator[Any]:

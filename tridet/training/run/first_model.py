@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -98,13 +99,14 @@ def _sized_config(
     classes = len(dataset.classes)
     model = replace(requested_config(config, source, train.most_objects()), num_classes=classes)
     given = _given_sizes(config)
-    size = None
+    whole = None
     if not ("min_size" in given or config.train_sizes):
-        size = choose_input_size(dataset, model, given.get("max_size"), config.object_size)
-    if tiling := choose_tiling(config, model, train, size, transforms, reporter):
+        whole = cache(partial(choose_input_size, dataset, model, given.get("max_size"), config.object_size))
+    if tiling := choose_tiling(config, model, train, whole, transforms, reporter):
         model = requested_config(config, source, most_objects_in_a_tile(train, tiling.tile_size))
         return tiling.applied_to(replace(model, num_classes=classes), train)
-    if size is not None:
+    if whole is not None:
+        size = whole()
         if not size.enough:
             raise ValueError(size.note)
         reporter.notes([size.note] if size.note else [])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -44,11 +45,11 @@ def choose_tiling(
     config: TrainConfig,
     model: ModelConfig,
     train: Split,
-    whole: InputSize | None,
+    whole: Callable[[], InputSize] | None,
     transforms: Transforms | None,
     reporter: Reporter,
 ) -> Tiling | None:
-    """None for whole images. `whole` is the size that those would get, unless the user gave one."""
+    """None for whole images. `whole` finds the size that those would get, and is None if the user gave one."""
     if zoom := _cropping_zoom(model, train, transforms):
         if config.tile_size is None:
             cause = f"the transforms crop, and show objects about {zoom:.1f} times as large as whole images would"
@@ -77,10 +78,7 @@ def choose_tiling(
 
     large = float(np.percentile(long_sides, 95)) * scale
     side = _padded(int(np.clip(_OBJECTS_ACROSS * large, model.min_size, max(model.min_size, model.max_size))))
-    long_side = max(typical_size(train))
-    whole_scale = resized(np.array([typical_size(train)]), whole.min_size, whole.max_size).max() / long_side
-    loses_detail = long_side * scale > LARGEST_MIN_SIZE and whole_scale < _LOST_DETAIL * scale and 2 * large <= side
-    if not (loses_detail or (not whole.enough and whole_scale < scale)):
+    if not _needs_crops(typical_size(train), scale, whole, all_objects_fit=2 * large <= side):
         return None
     tile_size = max(SMALLEST_TILE, round(side / scale))
     reporter.notes(
@@ -88,6 +86,20 @@ def choose_tiling(
          "and is run in tiles of that size. --tile-size chooses another, or 0 for none"]
     )  # fmt: skip
     return Tiling(tile_size, side)
+
+
+def _needs_crops(size: tuple[int, int], scale: float, whole: Callable[[], InputSize], all_objects_fit: bool) -> bool:
+    """Whether whole images of this size would be shrunk well below `scale`, or so far that objects are not learned."""
+    prefers_crops = all_objects_fit and max(size) * scale > LARGEST_MIN_SIZE
+    if prefers_crops and LARGEST_MIN_SIZE / min(size) < _LOST_DETAIL * scale:  # no need to search for a size
+        return True
+    chosen = whole()
+    whole_scale = _scale_of(size, chosen.min_size, chosen.max_size)
+    return (prefers_crops and whole_scale < _LOST_DETAIL * scale) or (not chosen.enough and whole_scale < scale)
+
+
+def _scale_of(size: tuple[int, int], min_size: int, max_size: int) -> float:
+    return float(resized(np.array([size]), min_size, max_size).max() / max(size))
 
 
 def crop_options(
@@ -130,7 +142,7 @@ def _cropping_zoom(model: ModelConfig, train: Split, transforms: Transforms | No
     It is tried on a typical image, labelled with a grid of equal boxes, of which any crop holds a few.
     """
     size = typical_size(train)
-    scale = resized(np.array([size]), model.min_size, model.max_size).max() / max(size)
+    scale = _scale_of(size, model.min_size, model.max_size)
     if transforms is None or scale >= 1:
         return None
     file = train.files[int((train.sizes == size).all(axis=1).argmax())]
