@@ -22,7 +22,7 @@ def test_the_plan_for_a_gpu_fits_its_limits():
     minutes = [stage.planned_seconds / 60 for stage in stages]
     assert minutes[0] < 5
     assert max(minutes) < 10
-    assert sum(minutes) < 35
+    assert sum(minutes) < 45
     assert all(plan.time_limit(check) < 9.5 * 60 for stage in stages for check in stage.checks)
     assert [case.name for case in stages[0].cases[:2]] == ["fcos training", "faster_rcnn training"]
 

@@ -26,6 +26,7 @@ PRIVATE_NAMES = [
     "_C.DispatchKeySet",
     "utils._python_dispatch._get_current_dispatch_mode_stack",
     "utils._python_dispatch.TorchDispatchMode.is_infra_mode",
+    "autograd._profiler_enabled",
     "autograd.forward_ad._current_level",
     "nn.modules.module._global_forward_hooks",
     "nn.modules.batchnorm._BatchNorm",

@@ -178,6 +178,7 @@ def version_of(tensor: Tensor) -> object:
 _graph_task = _private("_C._current_graph_task_id", lambda: 0)
 # Gives each of two Python tensors the other's storage and autograd state. None if this version cannot.
 swap_contents: Callable[[Tensor, Tensor], None] | None = _private("_C._swap_tensor_impl")
+is_profiling: Callable[[], bool] = _private("autograd._profiler_enabled", lambda: True)
 _POOL_ENDINGS = [_private(f"_C._cuda_{name}") for name in ("endAllocateToPool", "releasePool")]
 
 

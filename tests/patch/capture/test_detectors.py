@@ -167,3 +167,19 @@ def test_a_replaced_function_for_masks_or_keypoints_is_still_called(family, owne
         monkeypatch.setattr(owner, name, lambda *arguments: (calls.append(1), function(*arguments))[1])
         torch.testing.assert_close(model(images), expected, rtol=1e-4, atol=1e-4)
     assert len(calls) == len(images)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_runs_without_graphs_and_says_so(device):
+    eager, captured = (model.eval() for model in pair("fcos", device))
+    images, _ = stock.batch(device, 1)
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(captured, backend="eager")(images), eager(images))
+    assert report(captured).replays["model"] == (0, 0, {"the model was compiled": 1})
+
+
+def test_a_model_on_a_device_without_graphs_says_so(monkeypatch):
+    monkeypatch.setattr("tridet.runtime.graphs.DEVICE_TYPES", ["cuda"])
+    _, model = pair("fcos", "cpu")
+    model(*stock.batch("cpu", 1))
+    assert report(model).replays["model"] == (0, 0, {"the model is on cpu, not on a CUDA GPU": 1})

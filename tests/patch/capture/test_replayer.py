@@ -206,6 +206,7 @@ TRAPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRAPS)
 def test_the_stand_in_catches_a_planted_trap(name, stand_in, device, monkeypatch):
     expected = Loop(False, device).run(name)
@@ -376,3 +377,21 @@ def test_copies_hold_no_graphs_and_a_deleted_model_frees_its_own(device):
         workspace = weakref.ref(loop.model._tridet_replayer._workspace)
         del loop
         assert workspace() is None
+
+
+def test_a_module_that_will_never_be_captured_is_not_warmed_up(device):
+    """A custom module may checkpoint its layers, which must then choose the same kernels in the backward pass."""
+    seen, model = [], nn.Sequential(Custom())
+    Replayer().run(model, lambda x: seen.append(is_replayed()), torch.ones(1, device=device))
+    assert seen == [False]
+
+
+def test_a_capture_waits_for_the_profiler_to_end(device):
+    loop = Loop(True, device)
+    for step in range(EAGER_CALLS):
+        loop.plain(step)
+    with torch.autograd.profiler.profile(record_shapes=True):
+        loop.plain(0)
+    assert loop.model._tridet_replayer.status().eager["no graph is captured while the profiler runs"] == 1
+    loop.plain(0)
+    assert loop.model._tridet_replayer.status().replayed == 1

@@ -127,6 +127,8 @@ class Replayer:
 
     def _run(self, module: nn.Module, work: Callable[[Inputs], Result], inputs: Inputs, kind: Hashable) -> Result:
         state = next((state for state in self._states if state.snapshot.is_current(module)), None)
+        if state is None and (snapshot := self._snapshot(module)).obstacle:
+            state = self._add_state(module, snapshot)  # so that this call is not taken for a warm-up
         reason = self._why_not_replayed(state, work, inputs, kind) if state else WARMING_UP
         if reason is None and state:
             self._replayed += 1
@@ -134,14 +136,17 @@ class Replayer:
         if reason != WARMING_UP:
             return self._run_eagerly(module, work, inputs, str(reason))
         with replayed():
-            result = self._run_within_memory(module, work, inputs)
-        state = state or self._add_state(module)  # only now, since a module's first call fills in some attributes
-        self._eager[state.snapshot.obstacle or WARMING_UP] += 1
-        _count_when_done(result, state.warm_calls, kind)
+            result = self._run_eagerly(module, work, inputs, WARMING_UP)
+        # Only now, since a module's first call fills in some attributes.
+        state = state or self._add_state(module, self._snapshot(module))
+        _count_when_done(result, state.warm_calls, (kind, threading.get_ident()))
         return result
 
-    def _add_state(self, module: nn.Module) -> _State:
-        state = _State(Snapshot(module, (*KNOWN_PACKAGES, *self._packages)))
+    def _snapshot(self, module: nn.Module) -> Snapshot:
+        return Snapshot(module, (*KNOWN_PACKAGES, *self._packages))
+
+    def _add_state(self, module: nn.Module, snapshot: Snapshot) -> _State:
+        state = _State(snapshot)
         if len(self._states) == MOST_STATES:
             self._states = [earlier for earlier in self._states if earlier.passes]
         parameters = set(map(id, module.parameters()))
@@ -162,8 +167,10 @@ class Replayer:
             return None
         if self._count_graphs() >= MOST_GRAPHS:
             return f"{MOST_GRAPHS} other shapes and settings had been captured"
-        if state.warm_calls[kind] < self._patience:
+        if state.warm_calls[kind, threading.get_ident()] < self._patience:  # cuDNN and cuBLAS warm up for each thread
             return WARMING_UP
+        if internals.is_profiling():  # it would note the parameters, which could then not be swapped back
+            return "no graph is captured while the profiler runs"
         if self._workspace and not self._has_room(calls=2):  # the pool may have to grow by a whole call
             return state.refusals.setdefault(kind, NO_ROOM)
         if reason := self._capture(state, work, inputs, kind):
@@ -194,11 +201,8 @@ class Replayer:
         self._halted = reason
 
     def _run_eagerly(self, module: nn.Module, work: Callable[[Inputs], Result], inputs: Inputs, reason: str) -> Result:
-        self._eager[reason] += 1
-        return self._run_within_memory(module, work, inputs)
-
-    def _run_within_memory(self, module: nn.Module, work: Callable[[Inputs], Result], inputs: Inputs) -> Result:
         """If memory runs out while graphs hold some, they are dropped, and the call is undone and made again."""
+        self._eager[reason] += 1
         holders = [replayer for replayer in self._all if replayer._workspace]
         device = tensors_in(inputs)[0].device
         if not holders or why_no_graphs(device) or torch.cuda.is_current_stream_capturing():
