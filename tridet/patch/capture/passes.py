@@ -104,7 +104,7 @@ class Passes:
         self._nesting = _refilled(result, self.outputs)
         return tensors_in(result)
 
-    def _capture_backward(self, outputs: list[Tensor], inputs: list[Tensor], parameters: list[Tensor]) -> None:
+    def _capture_backward(self, outputs: list[Tensor], inputs: list[Tensor], parameters: Sequence[Tensor]) -> None:
         reached = list(map(_leaves_under, outputs))
         needed = set().union(*reached)
         if not needed <= set(map(id, (*inputs, *parameters))):

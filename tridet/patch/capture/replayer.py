@@ -274,7 +274,8 @@ def _describe(nest: object) -> Hashable:
 
 def _settings(first: Tensor) -> Hashable:
     """PyTorch's switches that choose kernels."""
-    device, cudnn = first.device.type, torch.backends.cudnn
+    device = first.device.type
+    cudnn: Any = torch.backends.cudnn
     return (
         torch.is_grad_enabled(),
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),

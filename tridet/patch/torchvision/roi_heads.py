@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -28,18 +29,16 @@ from tridet.patch.torchvision.transform import Dicts, Sizes
 from tridet.runtime.replay import is_replayed
 from tridet.runtime.torch_internals import child_modules
 
-_ROW_WISE = (TwoMLPHead, FastRCNNConvFCHead, FastRCNNPredictor, Conv2dNormActivation, FrozenBatchNorm2d)
-_ROW_WISE_LAYERS = (nn.Linear, nn.Conv2d, nn.ReLU, nn.Flatten, nn.BatchNorm2d)
+_HEADS = (TwoMLPHead, FastRCNNConvFCHead, FastRCNNPredictor, Conv2dNormActivation)
+_LAYERS = (nn.Linear, nn.Conv2d, nn.ReLU, nn.Flatten, nn.BatchNorm2d, FrozenBatchNorm2d)
 
 
 def _is_row_wise(module: nn.Module) -> bool:
     """Whether it gives each RoI a result that no other RoI changes, and nothing else sees the RoIs."""
     if isinstance(module, nn.BatchNorm2d) and (module.training or module.running_mean is None):
         return False
-    children = child_modules(module).values()
-    return all(child is None or _is_row_wise(child) for child in children) and can_bypass(
-        module, *_ROW_WISE, *_ROW_WISE_LAYERS
-    )
+    children = (child for child in child_modules(module).values() if child is not None)
+    return all(map(_is_row_wise, children)) and can_bypass(module, *_HEADS, *_LAYERS)
 
 
 class Regions(NamedTuple):
@@ -83,9 +82,8 @@ class FastRoIHeads(Swapped, stock_heads.RoIHeads):
         if self.training:
             self.check_targets(targets)
         batch = inputs.batch(proposals[0])  # the heads never look at its images
-        return self.finish(
-            self.begin(features, pad_proposals(proposals), batch, inputs.extent, self.takes_padding()), inputs
-        )
+        regions = self.begin(features, pad_proposals(proposals), batch, inputs.extent, self.takes_padding())
+        return self.finish(regions, inputs)
 
     def has_instances(self) -> bool:
         return self.has_mask() or self.has_keypoint()
@@ -113,32 +111,37 @@ class FastRoIHeads(Swapped, stock_heads.RoIHeads):
 
     def finish(self, regions: Regions, inputs: Inputs, detector: nn.Module | None = None) -> tuple[Dicts, Maps]:
         """The rest of `forward`. Given the `detector`, its graphs serve where they can."""
-        features, proposals, samples, _, losses, detections = regions
+        if self.training:
+            return [], self._finish_losses(regions, inputs, detector)
+        return self._finish_detections(regions, inputs, detector), {}
+
+    def _finish_detections(self, regions: Regions, inputs: Inputs, detector: nn.Module | None) -> Dicts:
+        features, proposals, detections = regions.features, regions.proposals, regions.detections
         if proposals is not None:
             counts = proposals.counts.tolist()
             pooled = self.box_roi_pool(features, unpadded(proposals.boxes, counts), inputs.image_shapes)
             outputs = self._predict_and_pad(pooled, counts, proposals.boxes.shape[1])
             detections = self._detect(outputs, proposals, inputs.sizes)
-        if detections is not None:
-            results = [{key: image[key] for key in ("boxes", "labels", "scores")} for image in detections.to_list()]
-            return self._run_instances(
-                detector, lambda maps: self._add_instances(maps, results, inputs), features, results
-            ), {}
+        assert detections is not None
+        results = [{key: image[key] for key in ("boxes", "labels", "scores")} for image in detections.to_list()]
+        if not self.has_instances():
+            return results
+        return self._run_branches(detector, lambda maps: self._add_instances(maps, results, inputs), features)
+
+    def _finish_losses(self, regions: Regions, inputs: Inputs, detector: nn.Module | None) -> Maps:
+        samples, losses = regions.samples, regions.losses or {}
         if samples is None:
-            return [], dict(losses or {})
+            return losses
         counts, positives = inputs.read(samples.counts, samples.positives)
         losses = losses or self._unpadded_box_losses(regions, samples, counts, inputs, detector)
-        objects = unpadded(samples.boxes, positives), unpadded(samples.matches, positives)
-        return [], losses | self._run_instances(
-            detector, lambda maps: self._instance_losses(maps, *objects, inputs), features, {}
-        )
-
-    def _run_instances(
-        self, detector: nn.Module | None, work: Callable[[Maps], Any], features: Maps, default: Any
-    ) -> Any:
-        """The mask and keypoint branches; `default` if there is neither."""
         if not self.has_instances():
-            return default
+            return losses
+        boxes, matches = unpadded(samples.boxes, positives), unpadded(samples.matches, positives)
+        branches = partial(self._instance_losses, boxes=boxes, matches=matches, inputs=inputs)
+        return losses | self._run_branches(detector, branches, regions.features)
+
+    def _run_branches(self, detector: nn.Module | None, work: Callable[[Maps], Any], features: Maps) -> Any:
+        """The mask and keypoint branches are never replayed. As a stage they are reported, and may drop graphs."""
         stage = "roi_heads.mask_head" if self.has_mask() else "roi_heads.keypoint_head"
         return run_stage(detector, stage, work, features, obstacle="the number of objects changes from call to call")
 

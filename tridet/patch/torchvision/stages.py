@@ -51,12 +51,12 @@ def set_capture(model: nn.Module, capture: bool) -> None:
         setattr(model, GRAPHS, Graphs())
 
 
-class Staged(nn.Module):
+class Staged:
     """A base of the accelerated detectors."""
 
-    def _apply(self, *arguments: Any, **keywords: Any) -> Any:
+    def _apply(self: Any, *arguments: Any, **keywords: Any) -> Any:
         """Behind `to`, `cpu` and the like. The GPU's memory is freed at once, and not at the next call."""
-        result = super()._apply(*arguments, **keywords)
+        result = super()._apply(*arguments, **keywords)  # type: ignore[misc]
         if graphs := graphs_of(self):
             for replayer in graphs.replayers.values():
                 replayer.drop_if_moved()
@@ -112,7 +112,7 @@ def run_network(
         return from_maps(batch, backbone(batch.images))
     replayer, levels = graphs.replayers["network"], graphs.levels.get(batch.images.shape)
     anchors = getattr(model, "rpn", model).anchor_generator.cells()  # they can change in place
-    kind = tuple(anchors), key and levels and key(levels)
+    kind = tuple(anchors), key(levels) if key and levels else None
     if _shares_gradients() and can_bypass(backbone, BackboneWithFPN):
         bodies = run_stage(model, "backbone.body", backbone.body, batch.images)
         return replayer.run(model, lambda pair: from_maps(pair[0], backbone.fpn(pair[1])), (batch, bodies), kind)
