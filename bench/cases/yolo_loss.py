@@ -48,7 +48,7 @@ def step_case(model):
         gpu={yolo_steps.STOCK: 2.5, yolo_steps.COMPILED: 1.3},
         variants=(yolo_steps.CAPTURED, yolo_steps.ACCELERATED),
         without_target=(yolo_steps.ACCELERATED,),
-        stage="graphs",
+        stage="capture",
         seconds=120,
     )
 

@@ -32,7 +32,8 @@ def test_each_peer_is_built_once_and_has_graphs_only_if_tridet_does(device):
     cases = [case for stage in plan.stages(device) for case in stage.cases]
     builds = Counter((case.name, case.size, peer) for case in cases for peer in case.peers(device))
     assert set(builds.values()) == {1}
-    for case in [case for case in cases if case.stage != "capture"]:  # which shows the gain over the stock model too
+    # The capture stage shows the gain over the stock model too. A loader's contenders are named for their loading.
+    for case in [case for case in cases if case.stage not in ("capture", "loader")]:
         assert {name.endswith("with graphs") for name in (*case.variants, *case.peers(device))} == {case.graphs}
 
 
