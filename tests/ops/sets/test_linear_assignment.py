@@ -69,6 +69,11 @@ def test_ties_go_to_a_free_query_and_then_the_lowest(backend, device):
     assert ops.linear_assignment(torch.zeros(4, 3, device=device)).tolist() == [0, 1, 2, -1]
 
 
+def test_no_saving_makes_up_for_a_cost_that_is_not_finite(backend, device):
+    cost = torch.tensor([[-9, 0, torch.inf], [torch.nan, -9, 0], [0, torch.inf, -torch.inf]], device=device)
+    assert ops.linear_assignment(cost).tolist() == [1, 2, 0]
+
+
 def test_strides_dtypes_and_counts_that_broadcast(backend, device):
     cost = torch.randn(2, 2, 3, 10, device=device).bfloat16()[..., ::2].mT
     box_index = ops.linear_assignment(cost, torch.tensor([-1, 99], device=device, dtype=torch.int32))

@@ -177,20 +177,21 @@ def test_memory_is_that_of_the_costs_and_gradients(kernels, device):
 
 
 @pytest.mark.slow
-def test_compiles_as_one_graph(backend, device):
-    logits, boxes = random_predictions(1, 2, 8, device=device)
-    bin_logits = torch.randn(1, 2, 8, 20, device=device, requires_grad=True)
-    bins = ops.SetBins(bin_logits, random_boxes(2, 8, device=device), -bin_logits[0].detach(), logits[0].detach())
+def test_compiles_as_one_graph_with_symbolic_sizes(backend, device):
+    logits, boxes = random_predictions(1, 2, 9, device=device)
+    bin_logits = torch.randn(1, 2, 9, 20, device=device, requires_grad=True)
+    bins = ops.SetBins(bin_logits, random_boxes(2, 9, device=device), -bin_logits[0].detach(), logits[0].detach())
     config = ops.SetConfig.d_fine()
 
-    def call(targets):
-        losses = ops.set_loss(logits, boxes, targets, config, denoising=(1, 2), bins=bins)
+    def call(logits, boxes, bins, targets, denoising):
+        losses = ops.set_loss(logits, boxes, targets, config, denoising=denoising, bins=bins)
         return losses, ops.set_assign(logits, boxes, targets, config).quality, ops.linear_assignment(logits)
 
-    compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
-    for targets in (random_targets((2, 1), device), Targets.from_list(random_targets((1, 3), device))):
-        results = [function(targets) for function in (compiled, call)]
-        assert_all_agree(*[[*with_gradients(losses, [logits, boxes, bin_logits]), *rest] for losses, *rest in results])
+    for tensor in (logits, boxes, *bins[:4]):
+        torch._dynamo.maybe_mark_dynamic(tensor, tensor.dim() - 2)
+    arguments = logits, boxes, bins, random_targets((2, 1), device), (1, 2)
+    results = [function(*arguments) for function in (torch.compile(call, fullgraph=True, backend="aot_eager"), call)]
+    assert_all_agree(*[[*with_gradients(losses, [logits, boxes, bin_logits]), *rest] for losses, *rest in results])
 
 
 @pytest.mark.slow

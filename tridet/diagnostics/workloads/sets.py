@@ -53,13 +53,13 @@ def detr_assign(setting: Setting) -> Call:
 
 @workload(layouts=NO_LAYOUT)
 def d_fine_loss(setting: Setting) -> Call:
-    layers, groups = (6, max(1, 100 // setting.boxes)) if setting.large else (1, 1)
+    layers, groups, width = (6, max(1, 100 // setting.boxes), 4 * 33) if setting.large else (1, 1, 4 * 7)
     decoder = (layers, setting.images, 2 * groups * setting.boxes + _queries(setting))
     encoder = (setting.images, _queries(setting))
     logits = [_logits(setting, *decoder), _logits(setting, *encoder)]
     boxes = [_boxes(setting, *decoder), _boxes(setting, *encoder)]
-    teacher = _logits(setting, *decoder[1:], width=132)
-    bins = ops.SetBins(_logits(setting, *decoder, width=132), _boxes(setting, *decoder[1:]), teacher, logits[0][-1])
+    teacher = _logits(setting, *decoder[1:], width=width)
+    bins = ops.SetBins(_logits(setting, *decoder, width=width), _boxes(setting, *decoder[1:]), teacher, logits[0][-1])
     targets, config = _targets(setting), ops.SetConfig.d_fine()
 
     def losses() -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,7 +57,7 @@ def with_dense_rows(part: Tensor) -> Tensor:
 
 def _as_parts(name: str, value: SetsLike) -> list[Tensor]:
     """A list of floating tensors of one dtype."""
-    parts = list(value) if isinstance(value, (list, tuple)) else [value]
+    parts: list[Any] = list(value) if isinstance(value, (list, tuple)) else [value]
     if not parts:
         raise ValueError(f"{name} is an empty list")
     dtype = None

@@ -66,7 +66,7 @@ _set_loss = Op("sets.set_loss.set_loss", reference.set_loss, _table, differentia
 
 
 def _checked_box_index(assignment: Assignment | Tensor, inputs: SetInputs) -> Tensor:
-    box_index = getattr(assignment, "box_index", assignment)
+    box_index: Any = getattr(assignment, "box_index", assignment)
     first = inputs.logits[0]
     check_integers("assignment.box_index", box_index, (inputs.sets, first.shape[-3], inputs.queries), first)
     return box_index.long().contiguous()
@@ -81,8 +81,11 @@ def _checked_bins(bins: SetBins, inputs: SetInputs) -> tuple[Tensor, list[Tensor
     layers, _, _, width = bins.logits.shape
     if width % 8 != 4 or not LEAST_BINS <= width // 4 <= MOST_BINS:
         raise ShapeError(f"each of 4 sides needs an odd number of {LEAST_BINS} to {MOST_BINS} bins, got {width} in all")
-    lacks_denoising = [part.shape[-2] != shape[1] for part in inputs.logits] + [True]
-    whole_sets = count_sets(inputs.logits[: lacks_denoising.index(True)])
+    whole_sets = 0  # those before the first that lacks the denoising queries
+    for part in inputs.logits:
+        if part.shape[-2] != shape[1]:
+            break
+        whole_sets += count_sets([part])
     if not 1 <= layers <= whole_sets:
         raise ShapeError(
             f"bins.logits has {layers} layers, but the first {whole_sets} sets have its {shape[1]} queries"

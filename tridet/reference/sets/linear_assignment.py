@@ -50,7 +50,7 @@ def _column_owners(cost: np.ndarray) -> np.ndarray:
     searching = np.ones(rows, bool)
     searching[claimants[first]] = False
     duals = np.zeros(columns)
-    for row in np.flatnonzero(searching):
+    for row in np.flatnonzero(searching).tolist():
         _augment(cost, row, owners, duals)
     return owners
 
