@@ -40,6 +40,15 @@ def test_a_batch_has_its_own_sizes_and_may_have_empty_images(device):
     assert paste_masks(masks[1], boxes[1], sizes[1]).shape == (0, 1, 8, 8)
 
 
+def test_under_autocast_masks_are_float32_as_torchvisions_are_on_a_gpu(device):
+    masks = torch.rand(1, 1, 4, 4, device=device).bfloat16()
+    boxes = torch.tensor([[1.0, 2, 9, 7]], device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        pasted = paste_masks(masks, boxes, (12, 12))
+    torch.testing.assert_close(pasted, roi_heads.paste_masks_in_image(masks.float(), boxes, (12, 12)))
+    assert paste_masks(masks, boxes, (12, 12)).dtype == torch.bfloat16
+
+
 def test_a_bad_or_distant_box_gets_an_empty_mask(device):
     boxes = torch.tensor([*BAD_BOXES, [50, 50, 60, 60], [-30, -30, -20, -20], [9, 9, 2, 2], [2, 2, 9, 9]]).to(device)
     masks = torch.ones(len(boxes), 1, 4, 4, device=device)

@@ -39,6 +39,7 @@ def paste_masks(
     """Each mask resized to its box on a blank image, [N, 1, H, W], as torchvision's `paste_masks_in_image` gives it.
 
     For a batch, give three lists with an entry for each image. The results are then views of one tensor.
+    They have the masks' dtype, or float32 under autocast.
 
     Args:
         masks: [N, 1, M, M].
@@ -62,6 +63,8 @@ def _paste_batch(
         planes += [(length + index * height * width, height, width) for index in range(count)]
         length += count * height * width
     joined = _joined(masks)[:, 0]
+    if not joined.is_meta and torch.is_autocast_enabled(joined.device.type):  # as torchvision does on a GPU
+        joined = widen(joined)
     differentiated = joined.requires_grad and torch.is_grad_enabled()
     pasted = (reference.paste_masks if differentiated else _paste_masks)(
         joined,
