@@ -31,7 +31,7 @@ def remembered_by_shape(function: Callable[..., Result]) -> Callable[..., Result
         try:
             key = tuple(map(_described, arguments))
             result = results.get(key)
-        except (AttributeError, TypeError):  # bad input, which `function` names; or an argument without a hash
+        except (AttributeError, TypeError):  # bad input, which `function` names; or an argument without a key
             return function(*arguments)
         if result is None:
             if len(results) >= _MOST_REMEMBERED:
@@ -43,11 +43,14 @@ def remembered_by_shape(function: Callable[..., Result]) -> Callable[..., Result
 
 
 def _described(argument: Any) -> Hashable:
-    if not isinstance(argument, (list, tuple)):
-        return argument
-    if argument and isinstance(argument[0], Tensor):
-        return tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in argument])
-    return tuple(argument)
+    """A lone tensor or a list of scalar ones, such as strides, is read for its values, and so has no key."""
+    is_list = isinstance(argument, (list, tuple))
+    first = argument[0] if is_list and argument else argument
+    if not isinstance(first, Tensor):
+        return tuple(argument) if is_list else argument
+    if not is_list or first.numel() == 1:
+        raise TypeError("its values may matter")
+    return tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in argument])
 
 
 def check_tensor(name: str, value: object, shape: Sequence[int | str], like: Tensor | None = None) -> None:

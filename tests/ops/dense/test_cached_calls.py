@@ -62,3 +62,14 @@ def test_a_good_call_does_not_excuse_a_bad_one(device):
         ops.fcos_loss(logits, [distances[0], distances[1].half()], centerness, *rest)
     with pytest.raises(TypeError, match=r"distances\[1\] must be a tensor"):
         ops.fcos_loss(logits, [distances[0], None], centerness, *rest)
+
+
+@pytest.mark.parametrize("form", [lambda strides: strides, list], ids=["tensor", "scalars"])
+def test_strides_in_tensors_are_read_at_every_call(form, device):
+    setting = Setting(device)
+    arguments = *heads(setting), setting.targets(3)
+    strides = torch.tensor(STRIDES)
+    for _ in range(2):
+        losses = ops.fcos_loss(*arguments, form(strides), ops.FCOSConfig())
+        torch.testing.assert_close(losses, ops.fcos_loss(*arguments, strides.tolist(), ops.FCOSConfig()))
+        strides //= 2
