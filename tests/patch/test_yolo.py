@@ -71,7 +71,8 @@ def assert_same_losses(name, real, device, seeds):
     network = yolo.network(name, CLASSES, device, real)
     theirs = network.init_criterion()
     criteria = BOTH_HEADS if "26" in name else ["criterion"]
-    assert report(tridet.accelerate(network))[:2] == (criteria + ["conv_blocks"] * real, {})
+    outcome = report(tridet.accelerate(network))
+    assert (outcome.accelerated, list(outcome.left_alone)) == (criteria, ["conv_blocks"] * real)
     for seed in range(seeds):
         boxes = (4, 0, 9)[seed % 3]
         network.args.cls = 0.5 + seed
@@ -226,7 +227,7 @@ def test_ultralytics_other_pyramids_and_heads_pass_the_comparison(name):
     for classes in (1, 2, 20):
         network.model[-1].nc = classes
         network.criterion = network.init_criterion()
-        assert not report(tridet.accelerate(network)).left_alone
+        assert list(report(tridet.accelerate(network)).left_alone) == ["conv_blocks"]
 
 
 class Interrupted(Exception):

@@ -3,7 +3,9 @@
 import copy
 import functools
 import pickle
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -34,7 +36,7 @@ def test_losses_and_gradients_are_ultralytics(name, options, device):
     # Where a box has too few scores above zero, `topk` picks among the zeros as it likes. tridet claims none of them.
     select = theirs.assigner.select_topk_candidates
     theirs.assigner.select_topk_candidates = lambda scores, **options: select(scores, **options) * (scores > 0)
-    assert report(tridet.accelerate(network))[:2] == (["criterion", "conv_blocks"], {})
+    assert report(tridet.accelerate(network)).accelerated == ["criterion"]
     for seed in range(9):
         batch = {"boxes": (4, 0, 9)[seed % 3], "mask_stride": (4, 2, 8)[seed // 3]}
         assert_same(results(network.criterion, seed, **batch), results(theirs, seed, **batch))
@@ -61,6 +63,19 @@ def test_a_mask_loss_or_a_keypoint_loss_that_differs_is_declined(tmp_path, monke
             tridet.accelerate(yolo.offline_ultralytics().YOLO(write_model(tmp_path, HEADS[task]), task=task))
 
 
+def test_tf32_does_not_make_the_mask_loss_differ(tmp_path, monkeypatch):
+    def as_tf32(factor):
+        return factor.half().float() if factor.dtype == torch.float32 else factor
+
+    def einsum(equation, *factors, exact=torch.einsum):
+        return exact(equation, *map(as_tf32, factors))
+
+    ultralytics = yolo.offline_ultralytics()
+    monkeypatch.setattr(ultralytics.utils.loss, "torch", SimpleNamespace(**vars(torch) | {"einsum": einsum}))
+    model = ultralytics.YOLO(write_model(tmp_path, HEADS["segment"]), task="segment")
+    assert "criterion" in report(tridet.accelerate(model)).accelerated
+
+
 @pytest.mark.parametrize(
     ("task", "head", "reason"),
     [
@@ -83,6 +98,8 @@ def test_nms_gives_ultralytics_bits(dtype, backend, device):
         {"multi_label": True, "max_det": 50},
         {"agnostic": True, "classes": [5, *range(40, 80)]},
         {"classes": 79, "conf_thres": 0.01, "multi_label": True},
+        {"classes": range(40), "max_det": 9},
+        {"classes": np.arange(40), "max_det": 9},
     ):
         keywords = {"conf_thres": 0.3, "iou_thres": 0.2, "nc": 80} | keywords
         expected = theirs(outputs.clone(), **keywords)
@@ -129,11 +146,14 @@ def test_val_and_predict_give_the_same_and_change_nothing_global(task, tmp_path,
     expected = outputs()
     assert len(expected[0][0]["conf"]) > 0
     assert sum(map(len, expected[1:])) > 0
-    assert report(tridet.accelerate(model)).accelerated == ["criterion", "conv_blocks", "nms"]
+    assert report(tridet.accelerate(model)).accelerated == ["criterion", "nms"]
     torch.testing.assert_close(outputs(), expected, rtol=0, atol=0)
     assert len(calls) == 2
+    model.predictor.postprocess = model.predictor.postprocess  # a tracker keeps the bound method
+    predictor = model.predictor
     tridet.restore(model).predict(tmp_path / "images", imgsz=96, device="cpu")
-    assert len(calls) == 2
+    assert (len(calls), model.predictor) == (2, predictor)
+    assert report(model)[:2] == ([], {"criterion": "it has not been accelerated"})
 
 
 def test_an_nms_that_was_replaced_or_differs_runs_itself(monkeypatch):
@@ -156,6 +176,15 @@ def test_conv_blocks_give_the_same_and_leave_no_trace(tmp_path, kernels, device)
     assert b"tridet" not in pickle.dumps(network)
     assert classes_in(copy.deepcopy(network)) == classes_in(stock) != classes_in(network)
     assert classes_in(network.fuse(verbose=False)) == classes_in(stock.fuse(verbose=False))
+
+
+def test_conv_blocks_count_as_fused_only_under_graphs(tmp_path):
+    model = yolo.offline_ultralytics().YOLO(write_model(tmp_path, HEADS["detect"]))
+    model.model.model[0].act = torch.nn.Mish()
+    for part in (model, model.model):
+        assert report(tridet.accelerate(part)).convolutions["conv_blocks"][:2] == (0, 17)
+        assert report(tridet.accelerate(part, capture=True)).convolutions["conv_blocks"][:2] == (16, 17)
+        tridet.restore(part)
 
 
 def classes_in(network):

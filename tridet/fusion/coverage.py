@@ -14,6 +14,7 @@ from torchvision.ops import FeaturePyramidNetwork
 from tridet.fusion.swap import Swapped, can_bypass, is_custom, stock_class
 from tridet.runtime.replay import is_replayed
 
+LIVE_NORM = "live batch norm, which is fused only under CUDA graphs and on large maps"
 _FUSED_WHOLE = (BasicBlock, Bottleneck, FeaturePyramidNetwork, RPNHead)  # one obstacle stops all their convolutions
 
 
@@ -60,5 +61,5 @@ def _why_not_fused(part: nn.Module, path: str) -> str:
     if not all(can_bypass(module, stock_class(module)) for module in block.modules()):
         return "a hook or a replaced method"
     if not is_replayed() and any(isinstance(module, nn.BatchNorm2d) for module in block.modules()):
-        return "live batch norm, which is fused only under CUDA graphs and on large maps"
+        return LIVE_NORM
     return f"a {stock_class(block).__name__} that has no fused form"

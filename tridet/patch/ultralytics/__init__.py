@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tridet.patch.reporting import Report, warn_left_alone
+from tridet.patch.reporting import NOT_ACCELERATED, Report, warn_left_alone
 from tridet.patch.ultralytics import graphs, network, nms, rtdetr
 
 Model = Any  # a `YOLO`, its network, or a wrapper around that
@@ -34,12 +34,17 @@ def _predicting_network(predictor: Any) -> Model:
 def _on_train_start(trainer: Any) -> None:
     trained = _network(trainer.model)
     network.accelerate(trained, capture=False)
-    for path, reason in network.report(trained).left_alone.items():
-        warn_left_alone(f"Ultralytics' {path}", reason)
+    outcome = network.report(trained)
+    for path, reason in outcome.left_alone.items():
+        if path not in outcome.convolutions:  # without graphs, that is usual
+            warn_left_alone(f"Ultralytics' {path}", reason)
 
 
 def _capture_training(trainer: Any) -> None:
-    graphs.accelerate(_network(trainer.model))
+    """A trainer may have wrapped the network that `accelerate` saw, as for distillation."""
+    trained = _network(trainer.model)
+    warn_left_alone("Ultralytics' forward pass", graphs.why_left_alone(trained))
+    graphs.accelerate(trained)
 
 
 def _end_training(trainer: Any) -> None:
@@ -98,10 +103,7 @@ def accelerate(model: Model, capture: bool = False) -> Report:
         _set(model, _CAPTURE_CALLBACKS, wanted=capture)
         if not capture:
             graphs.restore(_networks_in_use(model)["predictor"])
-    outcome = report(model)
-    if capture and (reason := graphs.why_left_alone(_network(model))):
-        outcome.add("graphs", reason)
-    return outcome
+    return _report(model, capture)
 
 
 def restore(model: Model) -> None:
@@ -117,9 +119,15 @@ def restore(model: Model) -> None:
 
 def report(model: Model) -> Report:
     """Until a `YOLO` trains, this tells what its callbacks would do."""
+    return _report(model, capture=_has(model, _CAPTURE_CALLBACKS))
+
+
+def _report(model: Model, capture: bool) -> Report:
     has_callbacks = _has(model, _CALLBACKS)
     is_training = network.is_accelerated(_network(model))
-    outcome = network.report(_network(model), awaits_training=has_callbacks and not is_training)
+    if _is_yolo(model) and not (has_callbacks or is_training):
+        return Report([], {"criterion": NOT_ACCELERATED}, {})
+    outcome = network.report(_network(model), has_callbacks and not is_training, capture)
     if has_callbacks:
         _add_nms(outcome, model)
     statuses = {path: graphs.status(part) for path, part in _networks_in_use(model).items()}

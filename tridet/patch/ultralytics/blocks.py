@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 from torch import Tensor, nn
 
 from tridet.fusion import conv_norm_act
+from tridet.fusion.coverage import LIVE_NORM, Coverage
+from tridet.fusion.normed import can_fuse
 from tridet.fusion.swap import unswap_all
 from tridet.patch.derived import Override, apply_override
 from tridet.patch.ultralytics.release import is_ultralytics
@@ -41,8 +44,19 @@ def plain_blocks(network: nn.Module) -> list[nn.Module]:
     return list(filter(_is_plain_block, network.modules()))
 
 
-def has_fast_blocks(network: nn.Module) -> bool:
-    return any(isinstance(module, FastConv) for module in network.modules())
+def fast_blocks(network: nn.Module) -> list[nn.Module]:
+    return [module for module in network.modules() if isinstance(module, FastConv)]
+
+
+def coverage(blocks: list[Any], is_captured: bool) -> Coverage:
+    """How many of the blocks run on the op in training, at any size."""
+    reasons: Counter[str] = Counter()
+    for block in blocks:
+        if not can_fuse(block.bn, block.act):
+            reasons["a hook, or a norm or an activation that has no fused form"] += 1
+        elif not is_captured:
+            reasons[LIVE_NORM] += 1
+    return Coverage(len(blocks) - reasons.total(), len(blocks), dict(reasons))
 
 
 def accelerate(network: nn.Module) -> None:

@@ -55,7 +55,7 @@ def agreeing_rule(criterion: Criterion) -> Rule:
                 trial.keypoint_loss = copy.copy(trial.keypoint_loss)
                 trial.keypoint_loss.sigmas = trial.keypoint_loss.sigmas + _SIGMA
             batches = _made_up_batches(trial, rules[0].strides)
-            expected = [_results(trial.loss, *batch) for batch in batches]
+            expected = [_results(trial.loss, _beyond_tf32(preds), batch) for preds, batch in batches]
         for rule in rules:
             if agree([_results(functools.partial(fused_loss, trial, rule), *batch) for batch in batches], expected):
                 return rule
@@ -128,6 +128,13 @@ def _made_up_batches(criterion: Criterion, strides: Sequence[int]) -> list[MadeU
     if type(criterion).__name__ == POSES:
         batches = [_with_keypoints(criterion, batches[0], generator)]
     return map_tensors(lambda tensor: tensor.to(criterion.device), batches)
+
+
+def _beyond_tf32(preds: Predictions) -> Predictions:
+    """The masks' factors in float64. If the user allows TF32, their product would be too coarse to compare."""
+    if "proto" not in preds or preds["proto"].is_mps:  # which has neither
+        return preds
+    return {**preds, **{name: preds[name].double() for name in ("mask_coefficient", "proto")}}
 
 
 def _results(loss: Callable[..., Losses], preds: Predictions, batch: dict[str, Tensor]) -> object:

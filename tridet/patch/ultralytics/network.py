@@ -41,18 +41,22 @@ def restore(network: Network) -> None:
 
 
 def is_accelerated(network: Network) -> bool:
-    return any(map(hook_of, heads_of(network).values())) or blocks.has_fast_blocks(network)
+    return any(map(hook_of, heads_of(network).values())) or bool(blocks.fast_blocks(network))
 
 
-def report(network: Network, awaits_training: bool = False) -> Report:
-    """If it `awaits_training`, this tells what `accelerate` would do then."""
+def report(network: Network, awaits_training: bool = False, capture: bool = False) -> Report:
+    """If it `awaits_training`, this tells what `accelerate(network, capture)` would do then."""
     if rtdetr.recognises(network):
         outcome = rtdetr.report(network, pending=awaits_training)
     else:
         outcome = Report([], {}, {})
         _add_criterion(outcome, network, awaits_training)
-    if blocks.has_fast_blocks(network) or (awaits_training and blocks.plain_blocks(network)):
-        outcome.add("conv_blocks", None)
+    conv_blocks = blocks.plain_blocks(network) if awaits_training else blocks.fast_blocks(network)
+    if conv_blocks:
+        is_captured = isinstance(network, graphs.Captured) or (capture and not graphs.why_left_alone(network))
+        outcome.add_convolutions("conv_blocks", blocks.coverage(conv_blocks, is_captured))
+    if capture and (reason := graphs.why_left_alone(network)):
+        outcome.add("graphs", reason)
     return outcome
 
 

@@ -58,7 +58,7 @@ def _suppress(settings: Any) -> Any:
     classes = settings.nc or outputs.shape[1] - 4
     allowed = None
     if settings.classes is not None:
-        wanted = set(settings.classes if isinstance(settings.classes, (list, tuple)) else [settings.classes])
+        wanted = set(torch.as_tensor(settings.classes).flatten().tolist())  # also a number, a range or an array
         allowed = constant(tuple([label in wanted for label in range(classes)]), torch.bool, outputs.device)
     detections = flat_nms(
         outputs,
@@ -131,8 +131,9 @@ class FastPostprocess:
         return object.__new__, (self.stock_class,), self.__getstate__()
 
     def postprocess(self, *arguments: Any, **keywords: Any) -> Any:
-        method = super().postprocess.__func__  # type: ignore[misc]
-        if module := _nms_module(method):
+        """A tracker keeps this method bound, and so may still call it after `restore`."""
+        method = _caller(type(self)).postprocess
+        if isinstance(self, FastPostprocess) and (module := _nms_module(method)):
             fast = functools.partial(batched, module.non_max_suppression)
             names = method.__globals__ | {"nms": SimpleNamespace(**vars(module) | {"non_max_suppression": fast})}
             stock, method = method, FunctionType(method.__code__, names, None, method.__defaults__, method.__closure__)
