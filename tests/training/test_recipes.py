@@ -6,8 +6,9 @@ import pytest
 import timm
 import torch
 
+from tests.support import toy
 from tests.support.datasets import coco_of, each, write
-from tridet import models
+from tridet import Batch, models
 from tridet.data import load_dataset
 from tridet.evaluation import choose_input_size
 from tridet.models.backbones import catalog
@@ -93,14 +94,7 @@ def tiny_dinov2(monkeypatch):
 @pytest.mark.parametrize("recipe", ["small", "accurate"])
 def test_a_default_run_resumes_exactly(recipe, settings, tiny_dinov2, tmp_path, capsys):
     del settings["model"], settings["backbone"]
-    settings |= {
-        "recipe": recipe,
-        "device": "cpu",
-        "steps": 3,
-        "min_size": 72,
-        "max_size": 96,
-        "model_options": {"tower_depth": 1},
-    }
+    settings |= {"recipe": recipe, "device": "cpu", "steps": 3, "model_options": {"tower_depth": 1}}
     whole = train(**settings | {"out": tmp_path / "whole"}).model
     assert f"The {recipe} recipe" in capsys.readouterr().err
     train(**settings, stop_after=1)
@@ -108,3 +102,14 @@ def test_a_default_run_resumes_exactly(recipe, settings, tiny_dinov2, tmp_path, 
     torch.testing.assert_close(models.load(settings["out"]).state_dict(), whole.state_dict(), rtol=0, atol=0)
     body = whole.backbone.body.state_dict()
     assert any(not torch.equal(value, tiny_dinov2[key]) for key, value in body.items()) == (recipe == "accurate")
+
+
+def test_the_coarsest_level_of_a_narrow_image_trains_in_bfloat16():
+    """P6 has one column here, so the outer columns of P7's filters see only padding."""
+    model = toy.model(frozen_norm=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        levels, _ = model.features(Batch.from_lists([torch.rand(3, 128, 64)] * 2))
+    levels[-1].sum().backward()
+    expected = torch.zeros(64, 64, 3, 3)
+    expected[:, :, 1:, 1] = levels[-2].detach().float().relu().sum(0)[:, :, 0]
+    torch.testing.assert_close(model.backbone.fpn.extra_blocks.p7.weight.grad, expected, rtol=0.02, atol=1e-3)

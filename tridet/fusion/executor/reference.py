@@ -39,11 +39,18 @@ def network(
     return Outputs([level for output in zip(*runs) for level in output])
 
 
+def _safe_stride(step: Step, x: Tensor, weight: Tensor) -> tuple[int, int]:
+    """A map of one column needs no stride across it. With one, oneDNN's bfloat16 gradient of the weight is garbage."""
+    trains_on_cpu = x.device.type == "cpu" and weight.requires_grad and torch.is_grad_enabled()
+    is_centred = 2 * step.padding[1] == step.dilation[1] * (weight.shape[3] - 1)
+    return (step.stride[0], 1) if trains_on_cpu and is_centred and x.shape[3] == 1 else step.stride
+
+
 def _step(
     step: Step, values: list[Tensor], weight: Tensor, vectors: Sequence[Tensor], constants: Sequence[Tensor]
 ) -> Tensor:
     x = values[step.source].relu() if step.relu_first else values[step.source]
-    convolved = F.conv2d(x, weight, None, step.stride, step.padding, step.dilation, step.groups)
+    convolved = F.conv2d(x, weight, None, _safe_stride(step, x, weight), step.padding, step.dilation, step.groups)
     y = widen(convolved)  # and rounded only once more, so that rounding decides no ReLU
     if step.bias is not None:
         y = y + vectors[step.bias][:, None, None]
