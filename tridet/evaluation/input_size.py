@@ -106,7 +106,7 @@ def _box_sizes(split: Split, config: DetectorConfig) -> NDArray[np.float64]:
 def _size_note(default: InputSize, chosen: InputSize, max_size: int | None) -> str:
     if chosen.enough:
         return f"many objects are too small at {_pixels(default)}, so the size is raised to {_pixels(chosen)}"
-    remedy = "Cut the images into tiles" if max_size is None else "Raise --max-size"
+    remedy = "Train on crops with --tile-size" if max_size is None else "Raise --max-size"
     return (
         f"too many objects, or most of a class, are too small even at {_pixels(chosen)}. "
         f"{remedy}, or choose a size yourself with --min-size"
