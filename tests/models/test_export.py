@@ -24,6 +24,7 @@ from tridet.exporting import writing as exporting
 from tridet.exporting.deployed import OUTPUTS, AnySize, _resized
 from tridet.models.backbones.catalog import BACKBONES, Backbone
 from tridet.models.presets import PRESETS
+from tridet.runtime.torch_internals import map_rows
 
 NAMES = ("cat", "Ünïcode", 'a "quoted" one')
 INPUT = {"min_size": 64, "max_size": 160, "image_mean": (128 / 255,) * 3, "image_std": (0.01,) * 3}
@@ -382,14 +383,29 @@ def test_mistakes_are_refused_before_any_tracing(tmp_path, tmp_path_factory, mon
 
 @any_size
 @pytest.mark.slow
-@pytest.mark.parametrize("suffix", [".pt2", pytest.param(".onnx", marks=needs_onnx)])
-def test_a_file_with_tiles_gives_what_detect_does(suffix, tmp_path):
-    model = fcos(single_level=8, max_size=64, tile_size=64, agnostic_nms=suffix == ".pt2")
-    tridet.export(model, tmp_path / f"model{suffix}")
-    run, _ = opened(tmp_path / f"model{suffix}")
+@needs_onnx
+def test_a_file_with_tiles_gives_what_detect_does(tmp_path):
+    model = fcos(single_level=8, max_size=64, tile_size=64, agnostic_nms=True)
+    tridet.export(model, tmp_path / "model.onnx")
+    run, _ = opened(tmp_path / "model.onnx")
     for pixels in (noise(40, 50), noise(64, 128), noise(128, 128), GREY):
         [expected] = tridet.detect(model, pixels, max_detections=100)
         boxes, scores, labels = map(torch.as_tensor, run(pixels))
         assert (len(boxes) == 0) == (pixels is GREY)
         assert torch.equal(labels, expected["labels"])
         torch.testing.assert_close((boxes, scores), (expected["boxes"], expected["scores"]), atol=2e-3, rtol=0)
+
+
+@any_size
+def test_a_programs_loop_may_have_weights_constants_and_sizes_that_it_reads(tmp_path):
+    class Looping(torch.nn.Linear):
+        def forward(self, sizes):
+            return map_rows(self, self.row, [sizes], sizes)[0]
+
+        def row(self, size, _):
+            ones = torch.ones(torch.sym_sum([*size.tolist(), 1]))
+            return [ones.sum() * self.bias + torch.tensor([1.0, 2.0])]
+
+    module, sizes = Looping(1, 2).requires_grad_(False), torch.tensor([[1, 2], [3, 4], [0, 7]])
+    run = exporting._write_program(module, sizes, None, {}, tmp_path / "loop.pt2")
+    assert torch.equal(run(sizes.flip(0)), module(sizes.flip(0)))

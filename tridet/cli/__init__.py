@@ -98,7 +98,7 @@ def _warnings_as_notes() -> Iterator[None]:
             show_raw(message, category, filename, *place, **more)
 
     with warnings.catch_warnings():  # which puts `showwarning` back
-        warnings.showwarning = show  # type: ignore[assignment]
+        warnings.showwarning = show
         yield
 
 

@@ -22,7 +22,7 @@ from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from tridet.data.errors import StrPath
-from tridet.data.images import checked_header, decode
+from tridet.data.images import checked_header, decode, pixels_of
 from tridet.data.loading.frames import Images, each_image, one_or_many
 from tridet.data.loading.sampling import resized
 from tridet.exporting.deployed import OUTPUTS, AnySize, FixedSize, Tiled
@@ -41,7 +41,6 @@ Runner = Callable[[Tensor], Sequence[Tensor]]  # runs a written file on pixels
 Dims = list[dict[int, Dim]] | None
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 ANY_SIZE_NEEDS = "2.14"  # older PyTorch cannot trace a convolution whose input size is read from a tensor
-_GENERATED_SIDE = 17
 _COMPARED = 300  # how many of an image's best detections are checked
 
 
@@ -85,7 +84,10 @@ def export(
     write = partial(_write_onnx, winograd=winograd) if path.suffix == ".onnx" else _write_program
     entries = {"class_names": class_names(model), "threshold": model.threshold, "pixel_range": model.config.pixel_range}
     metadata = {name: json.dumps(value) for name, value in entries.items()}
-    images = [*_generated_images(), *each_image(one_or_many(check_images), model.config.pixel_range)]
+    images = [
+        *_generated_images(model.config.tile_size),
+        *each_image(one_or_many(check_images), model.config.pixel_range),
+    ]
     for image in images:
         if isinstance(image, Path):
             checked_header(image)  # raises now, not after the work
@@ -178,21 +180,22 @@ def _write_onnx(
     return lambda pixels: [torch.from_numpy(output) for output in session.run(None, {name: pixels.numpy()})]
 
 
-def _generated_images() -> Iterator[Image.Image]:
-    """A wide, a tall and a square image of coloured blots."""
+def _generated_images(tile_size: int) -> Iterator[Image.Image]:
+    """A wide, a tall and a square image of coloured blots. With tiles, each is large enough to have seams."""
     random = np.random.default_rng(0)
     for shape in ((10, 17, 3), (15, 11, 3), (12, 12, 3)):
-        yield Image.fromarray(random.integers(0, 256, shape, dtype=np.uint8))
+        image = Image.fromarray(random.integers(0, 256, shape, dtype=np.uint8))
+        yield image.resize((image.width * tile_size // 8, image.height * tile_size // 8)) if tile_size else image
 
 
 def _as_input(source: Path | Image.Image, config: ModelConfig, fixed_shape: Sequence[int] | None) -> Tensor:
-    """The image at twice the model's size, which all runtimes halve alike. For a fixed shape, shifted copies of it."""
+    """The image at twice the model's size, which all runtimes halve alike.
+
+    For tiles it keeps its size, and a fixed shape gets shifted copies of it.
+    """
     image = decode(source, pixel_range=config.pixel_range) if isinstance(source, Path) else source
-    if fixed_shape is None and config.tile_size:  # at most two tiles by three, which is enough to have every seam
-        longest = (5 * config.tile_size // 2, 3 * config.tile_size // 2)
-        is_generated = max(image.size) <= _GENERATED_SIDE
-        image = image.resize([side * config.tile_size // 8 for side in image.size]) if is_generated else image
-        return torch.from_numpy(np.array(image.crop((0, 0, *np.minimum(image.size, longest)))))
+    if fixed_shape is None and config.tile_size:
+        return torch.from_numpy(pixels_of(image))
     if fixed_shape is None:
         height, width = 2 * resized(np.array([image.size[::-1]]), config.min_size, config.max_size)[0]
         return torch.from_numpy(np.array(image.resize((width, height))))

@@ -53,6 +53,7 @@ class Video:
     def __init__(self, path: StrPath) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.damage: str | None = None
+        self._last: Frame | None = None
         self._av = import_av()
         with self._opened() as container:
             stream = container.streams.best("video")
@@ -68,7 +69,7 @@ class Video:
 
     def frames(self) -> Iterator[Frame]:
         """Every frame, in the order of showing. Times always rise, also where the file has none."""
-        self._last: Frame | None = None
+        self._last = None
         with self._opened() as container:
             stream = container.streams.best("video")
             start = Fraction(container.start_time or 0, self._av.time_base)
@@ -77,7 +78,7 @@ class Video:
                 if decoded.is_corrupt:
                     self._note_damage("is damaged")
                 check_size((decoded.height, decoded.width), str(self.path))
-                last = self._last
+                last: Frame | None = self._last
                 time = None if decoded.pts is None else max(Fraction(0), decoded.pts * self.time_base - start)
                 if time is None or (last is not None and time <= last.time):
                     time = Fraction(0) if last is None else last.time + last.duration

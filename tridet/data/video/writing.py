@@ -41,7 +41,7 @@ class VideoWriter:
             np.asarray(frame.image), [(0, frame.image.height % 2), (0, frame.image.width % 2), (0, 0)], "edge"
         )
         if self._stream is None:
-            self._stream = self._new_stream(*pixels.shape[:2], frame.pixel_aspect)
+            self._stream = self._new_stream(pixels.shape[0], pixels.shape[1], frame.pixel_aspect)
         picture = self._av.VideoFrame.from_ndarray(pixels, format="rgb24")
         picture.time_base = time_base = self._source.time_base
         picture.pts = round(frame.time / time_base)
