@@ -38,7 +38,7 @@ def clip(path, times=TIMES, size=(48, 64), rotation=0, mirrored=False, codec="li
         stream = container.add_stream(codec, rate=25)
         stream.height, stream.width = size
         stream.pix_fmt = "yuv444p" if size[0] % 2 else "yuv420p"
-        stream.codec_context.time_base = Fraction(1, 25 if codec == "mpeg4" else 1000)
+        stream.codec_context.time_base = Fraction(1, 25 if codec == "mpeg4" or path.suffix == ".avi" else 1000)
         if rotation or mirrored:
             stream.set_display_rotation(rotation, hflip=mirrored)
         for number, time in enumerate(times):
@@ -103,11 +103,12 @@ def test_frames_are_turned_as_a_player_shows_them(tmp_path, rotation, mirrored):
     assert np.array_equal(frame.image, expected[:, ::-1] if mirrored else expected)
 
 
-@pytest.mark.parametrize(("name", "codec"), [("a.h264", "libx264"), ("a.ts", "libx264"), ("a.avi", "mpeg4")])
+@pytest.mark.parametrize(("name", "codec"), [("a.h264", "libx264"), ("a.ts", "libx264"), ("a.avi", "libx264")])
 def test_times_start_at_zero_and_rise_in_other_containers(tmp_path, name, codec):
     video = Video(clip(tmp_path / name, range(0, 400, 40), codec=codec))
     times = [frame.time for frame in video.frames()]
     assert (len(times), times[0], video.damage) == (10, 0, None)
+    assert name == "a.h264" or times[-1] == Fraction(9, 25)
     assert (np.diff(times) > 0).all()
 
 

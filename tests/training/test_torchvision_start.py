@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 from torchvision.models import detection, get_model, get_model_weights, resnet18
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
@@ -16,6 +17,7 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from tests.support import stock, toy
 from tests.support.compare import assert_same_detections
 from tridet import Batch, models
+from tridet.cli import main
 from tridet.models.weights.starting_points import TORCHVISION, read_starting_point
 from tridet.training import train
 from tridet.training.run.first_model import _describe_assumed
@@ -237,3 +239,15 @@ def test_tridets_own_state_dict_is_named(preset, tmp_path):
     torch.save(toy.model(preset=preset).state_dict(), tmp_path / "own.pth")
     with pytest.raises(ValueError, match=r"one of tridet's own FCOS models.*tridet.save"):
         read_starting_point(str(tmp_path / "own.pth"))
+
+
+@pytest.mark.slow
+def test_predict_takes_a_detectors_name(tmp_path):
+    Image.effect_noise((64, 64), 60).save(tmp_path / "a.png")
+    options = ["--min-size", "64", "--max-size", "64", "--score-threshold", "0", "--min-score", "0", "--no-draw"]
+    assert (
+        main(["predict", "--checkpoint", FCOS, "--out", str(tmp_path / "out"), str(tmp_path / "a.png"), *options]) == 0
+    )
+    detections = json.loads((tmp_path / "out" / "detections.json").read_bytes())
+    assert detections
+    assert all(COCO[each["category_id"]] == each["category_name"] for each in detections)

@@ -65,11 +65,13 @@ class Video:
             self.expected_frames: int = stream.frames or round(seconds * self.rate)  # 0 if that is unknown
             # For other formats FFmpeg estimates a length, which cannot show that a part is missing.
             stated = {"mov": seconds, "matroska": seconds, "avi": stream.frames * self.time_base}
-            self._seconds = stated.get(container.format.name.partition(",")[0], 0)
+            self._format = container.format.name.partition(",")[0]
+            self._seconds = stated.get(self._format, 0)
 
     def frames(self) -> Iterator[Frame]:
         """Every frame, in the order of showing. Times always rise, also where the file has none."""
         self._last = None
+        self._packet_times: list[int | None] = []
         with self._opened() as container:
             stream = container.streams.best("video")
             start = Fraction(container.start_time or 0, self._av.time_base)
@@ -105,12 +107,17 @@ class Video:
 
     def _decode(self, stream: Any, packet: Any) -> Iterator[Any]:
         try:
-            yield from stream.decode(packet)
-            if packet is None or not packet.is_corrupt:
-                return
+            frames = stream.decode(packet)
         except self._av.FFmpegError:
-            pass
-        self._note_damage("is damaged")
+            self._note_damage("is damaged")
+            return
+        if self._format == "avi":  # which has times only for its packets, whose order need not be that of showing
+            self._packet_times += [] if packet is None else [packet.dts]
+            for frame in frames:
+                frame.pts = self._packet_times.pop(0) if self._packet_times else None
+        yield from frames
+        if packet is not None and packet.is_corrupt:
+            self._note_damage("is damaged")
 
     def _next_number(self) -> int:
         return 0 if self._last is None else self._last.number + 1
