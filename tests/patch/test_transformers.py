@@ -5,9 +5,11 @@ import functools
 import pickle
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import tridet
@@ -131,6 +133,40 @@ def test_matching_and_losses_take_few_launches_and_no_sync(family, device):
         cost = count(call)
     assert cost.syncs == 0
     assert cost.launches <= (30 if family == "d_fine" else 20), cost.by_name
+
+
+def test_detr_takes_the_label_of_no_object_as_the_library_does(backend, device):
+    """A dataset whose labels start at 1 has it."""
+    stock, fast = (model.to(device) for model in pair("detr"))
+    batch = batch_of(2, 1, device=device)
+    batch["labels"][0]["class_labels"][1] = stock.config.num_labels
+    with tridet.backend("torch"):  # for the network
+        calls = [detr.loss_alone(model.eval(), batch) for model in (fast, stock)]
+    ours, theirs = (call() for call in calls)
+    for tensors in zip(ours, theirs, strict=True):
+        if tensors[1] is not None:
+            assert_agree(*tensors, tolerance=1e-3)
+
+
+def test_the_comparisons_ignore_a_forced_backend_and_the_default_device(monkeypatch):
+    model = randomised("rt_detr")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # as beside a GPU, no kernel takes a tensor on the CPU
+    with tridet.backend("triton"), torch.device("meta"):
+        tridet.accelerate(model)
+    assert not report(model).left_alone
+
+
+def test_a_group_of_one_rank_is_used_only_once_the_device_is_known():
+    """NCCL refuses tensors on the CPU, where the losses are otherwise compared."""
+    stock = randomised("rf_detr")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with patch("torch.distributed.all_reduce", side_effect=RuntimeError("no backend for the CPU")):
+            fast = tridet.accelerate(copy.deepcopy(stock))
+        assert_same_step(stock, fast, batch_of(2, 1))
+        assert fast.loss_function.fused is not None
+    finally:
+        dist.destroy_process_group()
 
 
 def test_the_report_is_true():

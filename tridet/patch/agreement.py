@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from tridet.runtime.backend import backend
 from tridet.runtime.nested import map_tensors, tensors_in
 
 _TOLERANCE = 1e-3
@@ -21,6 +22,13 @@ class Declined(Exception):
 def trial_mode(device: torch.device) -> Iterator[None]:
     """Gradients on and autocast off, whatever the caller has set."""
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+@contextlib.contextmanager
+def cpu_trial_mode() -> Iterator[None]:
+    """`trial_mode` on the CPU, even if the caller has forced the kernels or chosen another default device."""
+    with torch.device("cpu") as device, trial_mode(device), backend("torch"):
         yield
 
 

@@ -15,9 +15,9 @@ from tridet.fusion.swap import CACHE, Swapped, has_replaced_methods, is_intercep
 from tridet.patch.agreement import (
     Declined,
     agree,
+    cpu_trial_mode,
     decline_replaced_methods,
     declining_errors,
-    trial_mode,
     with_gradients,
 )
 from tridet.runtime.nested import tensors_in
@@ -66,7 +66,7 @@ def check_override(module: nn.Module, override: type[Override]) -> None:
     if any(map(is_intercepted, list(module.modules())[1:])):  # the trial would call the hook
         raise Declined("one of its parts has a hook or a replaced forward")
     generator = torch.Generator().manual_seed(0)
-    with trial_mode(torch.device("cpu")), torch.random.fork_rng([]):
+    with cpu_trial_mode(), torch.random.fork_rng([]):
         with declining_errors(override.release):
             trial = _randomised_copy(module, generator)
             apply_override(trial, override)

@@ -61,6 +61,7 @@ def _store_counts(
     counts: tl.tensor,
     count: tl.tensor,
     pairs: tl.tensor,
+    objects: tl.tensor,  # the pairs whose label is not "no object"
     union_pairs: tl.tensor,
     total: tl.tensor,
     malformed: tl.tensor,
@@ -68,7 +69,7 @@ def _store_counts(
 ) -> None:
     class_count = count.to(tl.float32)
     if no_object_weight is not None:
-        class_count = pairs + no_object_weight * (total - pairs)
+        class_count = objects + no_object_weight * (total - objects)
     if union_pairs is not None:
         count = union_pairs
         pairs = union_pairs
@@ -95,6 +96,7 @@ def count_pairs_kernel(
     abstaining_set: tl.int32,
     by_pairs: tl.int32,
     no_object_weight: tl.tensor,  # or None
+    no_object_label: tl.int32,  # 1 if the label `classes` is allowed
     UNION_SETS: tl.constexpr,  # a power of two that is at least S; None without the union
     BLOCK: tl.constexpr,
 ) -> None:
@@ -102,15 +104,20 @@ def count_pairs_kernel(
     leading = 2 * denoising_groups * denoising_size
     total = images * queries
     pairs = tl.zeros((BLOCK,), tl.int32)
+    no_objects = tl.zeros((BLOCK,), tl.int32)  # pairs with that label
     union_pairs = tl.zeros((BLOCK,), tl.int32)
     strays = tl.zeros((BLOCK,), tl.int32)  # indices without a box
     for begin in range(0, total, BLOCK):
         place = begin + tl.arange(0, BLOCK)
         inside = place < total
         image = place // queries
-        count = tl.load(ends + image, inside, 0) - tl.load(starts + image, inside, 0)
+        start = tl.load(starts + image, inside, 0)
+        count = tl.load(ends + image, inside, 0) - start
         index = tl.load(box_index + set_index.to(tl.int64) * total + place, inside, -1)
-        pairs += ((index >= 0) & (index < count)).to(tl.int32)
+        paired = (index >= 0) & (index < count)
+        pairs += paired.to(tl.int32)
+        if no_object_weight is not None:
+            no_objects += (tl.load(labels + start + index, paired, -1) == classes).to(tl.int32)
         strays += ((index < -1) | (index >= count)).to(tl.int32)
         shared = tl.full((BLOCK,), -1, tl.int32)
         if UNION_SETS is not None:
@@ -126,18 +133,19 @@ def count_pairs_kernel(
         shared = tl.where(slot < tl.minimum(count, denoising_size), slot, -1)
         tl.store(out.shared_index + place + image * queries, shared, inside)
 
-    boxes, denoised, unknown = _count_boxes(labels, starts, ends, images, classes, denoising_size)
+    boxes, denoised, unknown = _count_boxes(labels, starts, ends, images, classes + no_object_label, denoising_size)
     malformed = unknown + tl.sum(strays) > 0
     matched = tl.sum(pairs)
+    objects = matched - tl.sum(no_objects)
     divisor = tl.where(by_pairs != 0, matched, boxes * groups)
     counts = out.counts + set_index * 4
     if UNION_SETS is None:
-        _store_counts(counts, divisor, matched, None, total, malformed, no_object_weight)
+        _store_counts(counts, divisor, matched, objects, None, total, malformed, no_object_weight)
     else:
-        _store_counts(counts, divisor, matched, tl.sum(union_pairs), total, malformed, no_object_weight)
+        _store_counts(counts, divisor, matched, objects, tl.sum(union_pairs), total, malformed, no_object_weight)
     divisor = tl.where(by_pairs != 0, denoised, boxes) * denoising_groups
     denoised *= denoising_groups
-    _store_counts(counts + sets * 4, divisor, denoised, None, images * leading, malformed, no_object_weight)
+    _store_counts(counts + sets * 4, divisor, denoised, denoised, None, images * leading, malformed, no_object_weight)
 
 
 def count_pairs(
@@ -152,6 +160,7 @@ def count_pairs(
     abstaining_set: int,
     divisor: str,
     no_object_weight: float | None,
+    no_object_label: bool,
     dtype: torch.dtype,
 ) -> None:
     sets = box_index.shape[0]
@@ -167,6 +176,7 @@ def count_pairs(
         abstaining_set,
         int(divisor == "pairs"),
         no_object_weight,
+        int(no_object_label),
         power_of_two(sets) if union else None,
         512 if union else 2048,
     )

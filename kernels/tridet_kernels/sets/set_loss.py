@@ -105,7 +105,8 @@ def set_loss_kernel(
     box = load_predicted(box_rows, present, CLAMP)
     paired, slot, true_box = load_pairs(pairs, truth, image_sizes, block, images, leading, queries, False)
     label = tl.load(truth.labels + slot, paired, -1)
-    label = tl.where((label >= 0) & (label < CLASSES), label, -1).to(tl.int32)
+    object_classes: tl.constexpr = CLASSES - 1 if KIND == "softmax" else CLASSES
+    label = tl.where((label >= 0) & (label < object_classes), label, -1).to(tl.int32)
     iou = pair_iou(box, true_box, paired, iou_eps)
     if UNION:
         paired, slot, true_box = load_pairs(pairs, truth, image_sizes, block, images, leading, queries, True)

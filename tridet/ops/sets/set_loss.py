@@ -116,12 +116,15 @@ def set_loss_table(
     image_sizes: Tensor | None = None,
     cardinality: bool = False,
     abstaining_set: int = -1,
+    no_object_label: bool = False,
 ) -> LossTable:
     """`set_loss` as one tensor, which takes gains in one launch, and with what it takes to repeat other libraries.
 
     Args:
         cardinality: Add a row without a gradient: the mean error in an image's number of predicted objects.
         abstaining_set: This set has no vote in the union.
+        no_object_label: With softmax and no denoising, a box may have the last logit's label. Its query then learns
+            the box, and "no object" as the unmatched queries do.
     """
     inputs = checked_inputs(logits, boxes, targets, config, denoising, image_sizes)
     bin_logits, bin_targets, bin_options = (None, [], None) if bins is None else _checked_bins(bins, inputs)
@@ -142,6 +145,7 @@ def set_loss_table(
         abstaining_set=abstaining_set,
         divisor=config.divisor,
         no_object_weight=float(loss.alpha) if softmax else None,
+        no_object_label=softmax and no_object_label,
         dtype=true_boxes.dtype,
     )
     if process_group is not None:

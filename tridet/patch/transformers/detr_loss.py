@@ -54,6 +54,7 @@ class DetrLoss:
     """It reads `settings` from the config when it is made, and is called as transformers' loss function is."""
 
     settings: tuple[str, ...] = (*_SETTINGS, "eos_coefficient")
+    shares_count = True  # of boxes, between ranks
     rank_power = 2  # the ranks' mean number of boxes is divided by the number of ranks once more
 
     def __init__(self, config: Config) -> None:
@@ -103,7 +104,9 @@ class DetrLoss:
                 set_assign(grouped_logits, grouped_boxes, targets, config).box_index, (0, spare), value=-1
             )
             config = dataclasses.replace(config, groups=1)
-        table = set_loss_table(logits, boxes, targets, config, assignment=box_index, cardinality=True)
+        table = set_loss_table(
+            logits, boxes, targets, config, assignment=box_index, cardinality=True, no_object_label=True
+        )
         ranks = self.ranks()
         if ranks == 1 and not spare:
             return table

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from tridet.patch.agreement import Declined, agree, declining_errors, trial_mode, with_gradients
+from tridet.patch.agreement import Declined, agree, cpu_trial_mode, declining_errors, trial_mode, with_gradients
 from tridet.patch.made_up import MadeUp
 from tridet.patch.reporting import warn_left_alone
 from tridet.patch.transformers.attention import RELEASE
@@ -47,10 +48,17 @@ class LossFunction:
         self.reason: str | None = None
 
     def why_left_alone(self, config: Config) -> str | None:
-        """With several ranks the stock loss waits for all of them, so the comparison waits for the next call."""
-        if self.kind.ranks() == 1:
+        if not self._communicates():
             self._compare_if_changed(config, torch.device("cpu"))
         return self.reason
+
+    def _communicates(self) -> bool:
+        """Whether the stock loss may add up its boxes over a process group, which it does even for one rank.
+
+        The comparison then waits for the next call, when all ranks take part and the group's device is known.
+        """
+        in_group = dist.is_available() and dist.is_initialized()
+        return self.kind.shares_count and (in_group or self.kind.ranks() > 1)
 
     def __call__(
         self, logits: Tensor, labels: Labels, device: Any, pred_boxes: Tensor, config: Config, *rest: Any, **named: Any
@@ -62,7 +70,7 @@ class LossFunction:
     def _call(
         self, logits: Tensor, labels: Labels, device: Any, pred_boxes: Tensor, config: Config, *rest: Any, **named: Any
     ) -> Losses:
-        if self._compare_if_changed(config, logits.device if self.kind.ranks() > 1 else torch.device("cpu")):
+        if self._compare_if_changed(config, logits.device if self._communicates() else torch.device("cpu")):
             warn_left_alone("transformers' loss", self.reason)
         return (self.fused or self.stock)(logits, labels, device, pred_boxes, config, *rest, **named)
 
@@ -79,7 +87,7 @@ class LossFunction:
         return True
 
     def _agreeing_loss(self, config: Config, device: torch.device) -> Fused:
-        with trial_mode(device):
+        with cpu_trial_mode() if device.type == "cpu" else trial_mode(device):
             with declining_errors(RELEASE):
                 fused = self.kind(config)
                 calls = [call | {"config": config} for call in fused.made_up_calls(config, MadeUp(device))]

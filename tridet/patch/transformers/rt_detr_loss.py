@@ -56,6 +56,7 @@ def _entries(form: _Form) -> Iterator[Entry]:
 class RTDetrLoss:
     """It reads `settings` from the config when it is made, and is called as transformers' loss function is."""
 
+    shares_count = False  # each rank divides by its own boxes
     clamps_boxes = False
     gain_settings: tuple[str, ...] = ("weight_loss_vfl", "weight_loss_bbox", "weight_loss_giou")
     settings: tuple[str, ...] = (
@@ -78,7 +79,7 @@ class RTDetrLoss:
 
     @staticmethod
     def ranks() -> int:
-        return 1  # each process divides by its own boxes
+        return 1
 
     def __call__(
         self,

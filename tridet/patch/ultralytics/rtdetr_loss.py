@@ -19,9 +19,9 @@ from tridet.ops.sets.set_loss import set_loss_table
 from tridet.patch.agreement import (
     Declined,
     agree,
+    cpu_trial_mode,
     decline_replaced_methods,
     declining_errors,
-    trial_mode,
     with_gradients,
 )
 from tridet.patch.loss_table import Entry, total_and_dict
@@ -98,7 +98,7 @@ def agreeing_rule(stock_loss: Callable[..., Losses], criterion: Any) -> Rule:
         decline_replaced_methods(part)
         if is_intercepted(part):
             raise Declined("it has a hook")
-    with trial_mode(torch.device("cpu")):
+    with cpu_trial_mode():
         with declining_errors(RELEASE):
             trial = copy.deepcopy(criterion).cpu()
             rule = _read_rule(trial)

@@ -41,7 +41,7 @@ def _own_loss(logits: Tensor, iou: Tensor, loss: ClassOptions) -> Tensor:
 def class_losses(logits: Tensor, labels: Tensor, iou: Tensor, loss: ClassOptions) -> Tensor:
     """Each query's loss, for [..., classes] logits. A label that has no class counts as background."""
     classes = logits.shape[-1]
-    paired = (labels >= 0) & (labels < classes)
+    paired = (labels >= 0) & (labels < (classes - 1 if loss.kind == "softmax" else classes))
     column = torch.where(paired, labels, classes - 1)[..., None]
     if loss.kind == "softmax":
         entropy = -logits.log_softmax(-1).gather(-1, column)[..., 0]

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tridet.reference.sets.boxes import labels_at
+
 
 class Pairs(NamedTuple):
     # [B, D + Q]: the box of each denoising query, then each other query's in the union of the sets; or -1
@@ -41,6 +43,7 @@ def count_pairs(
     abstaining_set: int,
     divisor: str,
     no_object_weight: float | None,
+    no_object_label: bool,
     dtype: torch.dtype,
 ) -> Pairs:
     """A label without a class, or an index without a box, makes the class loss's divisor NaN.
@@ -48,6 +51,7 @@ def count_pairs(
     Args:
         abstaining_set: Has no vote in the union; -1 for none.
         no_object_weight: For softmax, whose divisor is the sum of the queries' weights.
+        no_object_label: The label `classes` is allowed, and a query that is matched to it has that weight.
     """
     sets, images, _ = box_index.shape
     slot = torch.arange(2 * denoising_size, device=starts.device).repeat(images, denoising_groups)
@@ -58,7 +62,8 @@ def count_pairs(
         abstains = torch.arange(sets, device=starts.device)[:, None, None] == abstaining_set
         shared = _union(matched.masked_fill(abstains, -1))
 
-    unknown_before = torch.cat([labels.new_zeros(1), ((labels < 0) | (labels >= classes)).cumsum(0)])
+    unknown = (labels < 0) | (labels >= classes + no_object_label)
+    unknown_before = torch.cat([labels.new_zeros(1), unknown.cumsum(0)])
     malformed = (unknown_before[ends] > unknown_before[starts]).any() | (box_index != matched).flatten(1).any(1)
     boxes = (ends - starts).sum().to(dtype)
 
@@ -66,7 +71,10 @@ def count_pairs(
         pairs = (index >= 0).sum((1, 2)).to(dtype)
         total = torch.full_like(pairs, images * index.shape[2])
         count = pairs if divisor == "pairs" else (boxes * copies).expand(sets)
-        class_count = count if no_object_weight is None else pairs + no_object_weight * (total - pairs)
+        class_count = count
+        if no_object_weight is not None:
+            objects = pairs - (labels_at(index, labels, starts) == classes).sum((1, 2))
+            class_count = objects + no_object_weight * (total - objects)
         class_count = torch.where(malformed, torch.nan, class_count)
         if union_pairs is not None:
             count = pairs = union_pairs.to(dtype).expand(sets)
