@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tridet.core.precision import widen
 from tridet.ops.attention.deformable_attention import deformable_attention
+from tridet.patch.box_attention import attend_around_boxes
 from tridet.patch.derived import Override, made_up
 
 Shapes = Sequence[Sequence[int]]
@@ -55,21 +55,13 @@ class _AroundBoxes(Override):
     """Attention whose points lie around a box, and may vary by level. The stock `forward` reads the device."""
 
     release = RELEASE
-    n_heads: int
     offset_scale: float
     sampling_offsets: Any
-    attention_weights: Any
 
     def attend(self, queries: Tensor, value: Tensor, boxes: Tensor, shapes: Shapes) -> tuple[Tensor, Tensor]:
         """The result and the weights, for `boxes` [B, Q, 1, 4]."""
         _, points, point_scales = self.sampling()
-        samples = (*queries.shape[:2], self.n_heads, sum(points))
-        offsets = self.sampling_offsets(queries).view(*samples, 2)
-        weights = self.attention_weights(queries).view(samples).softmax(-1)
-        centres, sizes = widen(boxes).unsqueeze(2).chunk(2, -1)
-        locations = torch.addcmul(centres, offsets, sizes * point_scales[:, None], value=self.offset_scale)
-        heads = value.unflatten(2, (self.n_heads, -1))
-        return deformable_attention(heads, shapes, locations, weights, points), weights
+        return attend_around_boxes(self, queries, value, boxes, shapes, points, self.offset_scale, point_scales)
 
     def sampling(self) -> tuple[str, Sequence[int], Tensor]:
         """The method of sampling, the number of points on each level, and a factor for each point's offset."""

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tridet.core.precision import widen
 from tridet.fusion.swap import CACHE, Swapped, has_replaced_methods, is_intercepted, stock_class
-from tridet.ops.attention.deformable_attention import deformable_attention
 from tridet.patch.agreement import Declined
+from tridet.patch.box_attention import attend_around_boxes
 from tridet.patch.derived import Override, apply_override, made_up, try_override, why_not_overridden
 from tridet.patch.reporting import NOT_ACCELERATED, Report, warn_left_alone
 from tridet.patch.ultralytics.release import RELEASE
@@ -23,11 +22,8 @@ from tridet.patch.ultralytics.rtdetr_loss import Batch, Losses, Rule, agreeing_r
 class _Attention(Override):
     survives_copying = False
     release = RELEASE
-    n_heads: int
     n_levels: int
     n_points: int
-    sampling_offsets: Any
-    attention_weights: Any
     value_proj: Any
     output_proj: Any
 
@@ -41,14 +37,10 @@ class _Attention(Override):
     ) -> Tensor:
         if refer_bbox.shape[2:] != (1, 4) or value_mask is not None:  # RT-DETR's decoder gives neither
             return super().forward(query, refer_bbox, value, value_shapes, value_mask)
-        samples = (*query.shape[:2], self.n_heads, self.n_levels * self.n_points)
-        heads = self.value_proj(value).unflatten(2, (self.n_heads, -1))
-        offsets = self.sampling_offsets(query).view(*samples, 2)
-        weights = self.attention_weights(query).view(samples).softmax(-1)
-        centres, sizes = widen(refer_bbox).unsqueeze(2).chunk(2, -1)
-        locations = torch.addcmul(centres, offsets, sizes, value=0.5 / self.n_points)
         points = (self.n_points,) * self.n_levels
-        return self.output_proj(deformable_attention(heads, value_shapes, locations, weights, points))
+        value = self.value_proj(value)
+        attended, _ = attend_around_boxes(self, query, value, refer_bbox, value_shapes, points, 0.5 / self.n_points)
+        return self.output_proj(attended)
 
     def made_up_arguments(self, generator: torch.Generator) -> dict[str, Any]:
         shapes = [[2, 3 + level] for level in range(self.n_levels)]
@@ -109,9 +101,8 @@ class _Network(Override):
     survives_copying = False
 
     def loss(self: Any, batch: Batch, preds: Any = None) -> Losses:
-        if (
-            torch.compiler.is_compiling()
-        ):  # the comparison is no work for the compiler, and the stock loss is not either
+        # The comparison is no work for the compiler, and the stock loss is not either.
+        if torch.compiler.is_compiling():
             return torch.compiler.disable(_Network.loss)(self, batch, preds)
         if getattr(self, "criterion", None) is None:
             self.criterion = self.init_criterion()
