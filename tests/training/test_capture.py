@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,8 +11,10 @@ from tests.support import stock, toy
 from tridet import Batch
 from tridet.diagnostics.agreement import assert_agree
 from tridet.models import InferenceStep
+from tridet.runtime.distributed import Ranks
 from tridet.runtime.graphs import EAGER_CALLS, CudaGraphs, collector_paused
 from tridet.training import TrainConfig, TrainStep, make_optimizer, set_learning_rate, train
+from tridet.training.state import TrainState
 
 OPTIONS = {
     "fcos_tiny": {"fcos": {"score_threshold": 0.0}},
@@ -71,6 +74,19 @@ def test_a_captured_step_equals_an_eager_one(name, optimizer, precision, compile
             assert_agree(loss, expected[key], 1.6e-2 if precision != "fp32" or compiled else 1e-4, name=key)
         assert all(torch.is_tensor(group["lr"]) for group in captured.optimizer.param_groups)
         assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items()) == (rate == 0)
+
+
+def test_a_step_through_timms_transformer_blocks_can_be_captured(device, cuda_graphs):
+    """`train` captures its default model unasked, and nothing falls back if a block reads the device."""
+    model = toy.model("fcos_tiny", backbone="timm/test_vit", preset="task_aligned", frozen_stages=3).to(device)
+    steps = [
+        TrainStep(each, make_optimizer(each), precision="fp32", capture=each is model)
+        for each in (model, copy.deepcopy(model))
+    ]
+    for _ in range(EAGER_CALLS + 2):
+        batch = Batch.from_lists(*stock.batch(device, 1))
+        torch.testing.assert_close(*[step(batch) for step in steps], rtol=1e-4, atol=1e-4)
+    assert cuda_graphs.replays == 2
 
 
 @each_family
@@ -140,6 +156,15 @@ def test_an_optimiser_that_would_read_the_device_is_refused(optimizer, precision
     model = detector("fcos_tiny", device)
     with pytest.raises(ValueError, match="fused=True"):
         TrainStep(model, optimizer(model.parameters(), 0.1), precision=precision, capture=True)
+
+
+def test_settings_under_which_ranks_could_capture_at_different_steps_are_refused(device):
+    model, group = detector("fcos_tiny", device), SimpleNamespace(size=lambda: 2)
+    with pytest.raises(ValueError, match="capture_room is for one process"):
+        TrainStep(model, make_optimizer(model), process_group=group, capture=True, capture_room=2)
+    loader = SimpleNamespace(transforms=lambda image, target: (image, target))
+    with pytest.raises(ValueError, match="leave out capture or transforms"):
+        TrainState(TrainConfig(capture=True), model, loader, Ranks(group), reporter=None)
 
 
 def test_graphs_can_be_dropped_before_a_process_group_ends_and_then_come_back(device, cuda_graphs):

@@ -27,6 +27,11 @@ class TrainState:
     def __init__(
         self, config: TrainConfig, model: Detector, loader: TrainLoader, ranks: Ranks, reporter: Reporter
     ) -> None:
+        if config.capture and ranks.size > 1 and loader.transforms is not None:
+            raise ValueError(
+                "capture needs batches of the same shape in all processes, and transforms may add boxes in one: "
+                "leave out capture or transforms"
+            )
         self.config, self.model, self.loader, self.ranks, self.reporter = config, model, loader, ranks, reporter
         self.device = device_of(model)
         self.staged = StagedModel(model, config.alternating)

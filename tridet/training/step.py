@@ -32,9 +32,10 @@ class TrainStep:
         process_group: Average gradients and normalise losses over these ranks.
         compile: Compile the model as one graph per shape.
         capture: Replay the whole step as one CUDA graph per shape. The optimiser must be fused or capturable.
-            With a `process_group`, the gradients are averaged after the backward pass, and not during it.
+            With a `process_group`, all ranks' batches must have the same shapes at each step, as `TrainLoader`'s do,
+            and the gradients are averaged after the backward pass, not during it.
             Delete the step before destroying the group, since NCCL waits for its graphs.
-        capture_room: Leave a shape eager unless the GPU has this many times a step's memory free.
+        capture_room: Leave a shape eager unless the GPU has this many times a step's memory free. For one process.
         largest_area: The height times the width of the largest batch to come, for whose step that room is kept.
         report: Called with a line that says, for each shape, whether it is captured or stays eager.
     """
@@ -66,6 +67,8 @@ class TrainStep:
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._forward: Any = Compiled(model) if compile else model
         if process_group is not None and capture:  # DDP's hooks and buckets change on the host from step to step
+            if capture_room:  # NCCL needs each collective to be replayed by all ranks or by none
+                raise ValueError("capture_room is for one process: each rank would choose its own shapes to capture")
             if self.device.type == "cuda" and "nccl" not in dist.get_backend(process_group):
                 raise ValueError("a CUDA graph can hold only NCCL's collectives: leave capture off for this group")
             _broadcast(model, process_group)
