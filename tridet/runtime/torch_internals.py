@@ -221,6 +221,11 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def is_replica(module: nn.Module) -> bool:
+    """Whether `nn.DataParallel` made it, for one call."""
+    return "_is_replica" in vars(module)
+
+
 def child_modules(module: nn.Module) -> Mapping[str, nn.Module | None]:
     """Its children by name: the module's live dict if `KNOWS_MODULE_DICTS`, else a copy."""
     return module._modules if KNOWS_MODULE_DICTS else dict(module.named_children())

@@ -278,6 +278,17 @@ def test_a_context_that_a_graph_would_pass_over_is_named(context, reason, device
     assert loop.model._tridet_replayer.status().eager[reason] == 1
 
 
+def test_a_replica_of_data_parallel_is_named_and_not_kept(device):
+    loop = Loop(True, device)
+    replica = loop.model._replicate_for_data_parallel()
+    replica.first = copy.deepcopy(loop.model.first)
+    weight = weakref.ref(replica.first.weight)
+    replica(loop.images())
+    del replica
+    assert weight() is None
+    assert ["DataParallel" in reason for reason in loop.model._tridet_replayer.status().eager] == [True]
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_the_whole_model_gives_eager_gradients(reentrant, device):
     def gradients(capture):

@@ -93,7 +93,7 @@ class Replayer:
             return work(inputs)
         try:
             first = tensors_in(inputs)[0]
-            reason = obstacle or self._halted or _why_not_now(first)
+            reason = obstacle or self._halted or _why_not_now(module, first)
             if reason:
                 return self._run_eagerly(module, work, inputs, reason)
             with torch.cuda.device(first.device):
@@ -248,12 +248,14 @@ def _count_when_done(result: object, warm_calls: Counter[Hashable], kind: Hashab
         count()
 
 
-def _why_not_now(first: Tensor) -> str | None:
-    """What stands against a graph outside the module."""
+def _why_not_now(module: nn.Module, first: Tensor) -> str | None:
+    """What stands against a graph in the way that the module is called."""
     if reason := why_no_graphs(first.device):
         return reason
     if first.is_cuda and not uses_triton(first):
         return "tridet's kernels do not run there, and PyTorch's ops in their place read the device"
+    if internals.is_replica(module):
+        return "DataParallel makes a new copy of the model for each call"
     if not internals.KNOWS_MODULE_DICTS:
         return "this version of PyTorch does not show a module's hooks"
     if internals.in_dispatch_mode() or internals.in_jit_trace() or internals.is_transformed():
