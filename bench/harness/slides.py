@@ -69,6 +69,7 @@ def main() -> None:
         return np.column_stack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2], result["scores"], result["labels"]])
 
     slides, labels = paste_slides(split)
+    in_tiles(slides[0])  # which allocates the memory that every later call reuses
     report("tridet", in_tiles, slides, labels)
     if importlib.util.find_spec("sahi"):
         from bench.harness.sahi import sahi_detect

@@ -156,7 +156,7 @@ def _write_onnx(
     module: nn.Module, example: Tensor, sizes: Dims, metadata: dict[str, str], file: Path, *, winograd: bool
 ) -> Runner:
     import onnxruntime
-    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
 
     from tridet.exporting.onnx_ops import merge_narrow_convolutions, translations
 
@@ -172,6 +172,7 @@ def _write_onnx(
         verbose=False,
     )
     merge_narrow_convolutions(program.model.graph)
+    RemoveUnusedNodesPass()(program.model)  # the loop over tiles leaves constants, of which onnxruntime would warn
     ClearMetadataAndDocStringPass()(program.model)  # they hold this machine's paths
     program.model.metadata_props.update(metadata)
     program.save(file, external_data=False)
