@@ -140,5 +140,5 @@ def _gpu_memory(device: torch.device) -> int:
 
 def _is_bfloat16_cpu(device: torch.device) -> bool:
     """Whether it is a CPU with instructions for bfloat16. A PyTorch that cannot tell keeps float32."""
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return device.type == "cpu" and any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))

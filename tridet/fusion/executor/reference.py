@@ -39,7 +39,7 @@ def network(
     return Outputs([level for output in zip(*runs) for level in output])
 
 
-def _safe_stride(step: Step, x: Tensor, weight: Tensor) -> tuple[int, int]:
+def _safe_stride(step: Step, x: Tensor, weight: Tensor) -> tuple[int, ...]:
     """A map of one column needs no stride across it. With one, oneDNN's bfloat16 gradient of the weight is garbage."""
     trains_on_cpu = x.device.type == "cpu" and weight.requires_grad and torch.is_grad_enabled()
     is_centred = 2 * step.padding[1] == step.dilation[1] * (weight.shape[3] - 1)
