@@ -11,8 +11,9 @@ from tests.support import stock, toy
 from tridet import Batch
 from tridet.diagnostics.agreement import assert_agree
 from tridet.models import InferenceStep
+from tridet.runtime.collector import collector_paused
 from tridet.runtime.distributed import Ranks
-from tridet.runtime.graphs import EAGER_CALLS, CudaGraphs, collector_paused
+from tridet.runtime.graphs import EAGER_CALLS, CudaGraphs
 from tridet.training import TrainConfig, TrainStep, make_optimizer, set_learning_rate, train
 from tridet.training.state import TrainState
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -29,6 +27,7 @@ from tridet.data.identity import identities
 from tridet.data.merging import merge_datasets
 from tridet.data.records import Listing, Record, build_split, check_box_count, records_of
 from tridet.data.split import Split
+from tridet.runtime.collector import collector_paused
 
 # Where a folder holds several formats, the first that finds labels is taken.
 _READERS = (("yolo", read_yolo_manifest), ("coco", read_coco), ("voc", read_voc), ("yolo", read_yolo_folders))
@@ -40,19 +39,8 @@ class _Labels(NamedTuple):
     notes: list[str]
 
 
-@contextmanager
-def _garbage_collection_paused() -> Iterator[None]:
-    """Reading makes millions of objects and no garbage, and the collector would visit them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_garbage_collection_paused()
+# Reading makes millions of objects and no garbage, and the collector would visit them again and again.
+@collector_paused()
 def load_dataset(
     path: StrPath | Sequence[StrPath],
     *,
@@ -117,7 +105,7 @@ def _load_one(
     )
 
 
-@_garbage_collection_paused()
+@collector_paused()
 def _read_split(path: str, skip_unreadable: bool, name: str) -> Split:
     labels = _read_labels(path, [name])
     title = name.replace("/", "_")  # it becomes part of files' names

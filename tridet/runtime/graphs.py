@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import threading
 import weakref
 from collections import Counter
@@ -13,6 +12,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from tridet.runtime.collector import collector_paused
 from tridet.runtime.nested import map_tensors, tensors_in
 from tridet.runtime.replay import replayed
 from tridet.runtime.torch_internals import abandon_capture, recompile_limit
@@ -52,6 +52,7 @@ class GraphPool:
         graph = torch.cuda.CUDAGraph()
         # A loader's thread may pin memory meanwhile, which the default mode takes for an error.
         capture = torch.cuda.graph(graph, pool=self._handle, stream=self.stream, capture_error_mode="thread_local")
+        # If the collector destroyed anyone's old graph during a capture, the capture would be invalid.
         with _capture_lock, collector_paused(), replayed(), self.on_stream(), contextlib.ExitStack() as ending:
             ending.enter_context(capture)
             try:
@@ -182,15 +183,3 @@ class CudaGraphs(Generic[Inputs, Result]):
         inputs = map_tensors(lambda tensor: tensor.to(self.device, copy=True), batch)
         graph, result = self._pool.capture(lambda: work(inputs))
         return _Captured(graph, inputs, result)
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """If the collector destroyed anyone's old graph during a capture, the capture would be invalid."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

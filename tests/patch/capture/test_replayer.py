@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tridet.patch.capture import Replayer, passes, replayer, snapshot
-from tridet.runtime.graphs import EAGER_CALLS, GraphPool, collector_paused
+from tridet.runtime.collector import collector_paused
+from tridet.runtime.graphs import EAGER_CALLS, GraphPool
 from tridet.runtime.replay import is_replayed
 
 STEPS = 20
