@@ -2,6 +2,7 @@
 
 import io
 import struct
+import tracemalloc
 import zlib
 
 import numpy as np
@@ -13,6 +14,7 @@ from tests.support.datasets import each, write, yolo
 from tridet import data
 from tridet.data import DataError, load_dataset, measure_pixel_range, read_image
 from tridet.data.loading.frames import each_image
+from tridet.data.pixels import extremes, rgb_of_deep
 
 PHOTO = np.random.default_rng(0).integers(0, 256, (10, 20, 3), np.uint8).repeat(4, 0).repeat(4, 1)
 INFRARED = np.random.default_rng(1).integers(0, 256, (40, 80), np.uint8)
@@ -206,3 +208,18 @@ def test_an_overview_is_no_page(tmp_path):
 def test_a_tiff_of_five_bands_is_refused_for_its_bands(tmp_path):
     with pytest.raises(DataError, match="5 bands of 8 bits"):
         read_image(write(tmp_path, {"a.tif": tiff(np.zeros((4, 8, 5), np.uint8))}) / "a.tif")
+
+
+def test_deep_values_are_converted_in_strips_with_no_copy_of_the_image(monkeypatch):
+    monkeypatch.setattr("tridet.data.pixels._STRIP_PIXELS", 1000)
+    values = np.random.default_rng(0).integers(1000, 2000, (200, 300, 3), np.uint16)
+    values[2:4, :2], values[-2:, -2:] = 4095, 7  # the first lies across two strips
+    assert extremes(values) == (7, 4095)
+    tracemalloc.start()
+    try:
+        image = rgb_of_deep(values, "bit_depth")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert np.abs(np.asarray(image) - values / 4095 * 255).max() < 0.501
+    assert peak < values.nbytes

@@ -170,6 +170,6 @@ def test_pillows_limit_on_pixels_neither_applies_nor_changes(name, options, tmp_
     pixels = np.random.default_rng(0).integers(0, 256, (90, 50, 3), dtype=np.uint8)
     Image.fromarray(pixels).save(tmp_path / name, **options)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
-    monkeypatch.setattr("tridet.data.images._STRIP_PIXELS", 400)
+    monkeypatch.setattr("tridet.data.pixels._STRIP_PIXELS", 400)
     assert torch.equal(read_image(tmp_path / name), read_as_tensor(pixels))
     assert Image.MAX_IMAGE_PIXELS == 1000

@@ -151,6 +151,13 @@ def test_an_interrupted_video_keeps_what_was_done(model, tmp_path, capsys, monke
     assert predict(tmp_path, tmp_path / "clip.mp4") == 0  # its own files are replaced
 
 
+def test_an_earlier_files_fault_is_named_after_an_interruption(model, tmp_path, capsys, monkeypatch):
+    (tmp_path / "text.mp4").write_text("not a video")
+    monkeypatch.setattr(predict_video.VideoWriter, "write", lambda *_: signal.raise_signal(signal.SIGINT))
+    assert predict(tmp_path, tmp_path / "text.mp4", clip(tmp_path / "clip.mp4", [0])) == 130
+    assert f"cannot read the video {tmp_path / 'text.mp4'}" in capsys.readouterr().err
+
+
 def test_no_file_of_the_users_is_replaced(model, tmp_path, capsys):
     (tmp_path / "out" / "videos").mkdir(parents=True)
     own = clip(tmp_path / "out" / "videos" / "clip.mp4", [0])

@@ -52,6 +52,16 @@ def test_large_objects_get_whole_images(monkeypatch, tmp_path):
     assert (config.tile_size, loader.tile_size, config.trained_size) == (0, 0, (1500, 2000))
 
 
+@pytest.mark.parametrize(("side", "tile_size"), [(20, 64), (200, 0)])
+def test_fine_tuning_keeps_the_tiles_unless_the_new_objects_are_larger(monkeypatch, tmp_path, capsys, side, tile_size):
+    model = toy.model(tile_size=64, trained_size=(64, 64), min_size=64, max_size=64)
+    tridet.save(model, tmp_path / "model.safetensors")
+    settings = {"init": tmp_path / "model.safetensors", "backbone": "imagenet", "model_options": {}}
+    config, loader = planned(monkeypatch, tmp_path, (480, 640), side, step=300, **settings)
+    assert config.tile_size == loader.tile_size == tile_size
+    assert ("tiles of 64 px are dropped" in capsys.readouterr().err) == (tile_size == 0)
+
+
 def test_crops_can_be_refused(monkeypatch, tmp_path):
     config, loader = planned(monkeypatch, tmp_path, (2400, 2400), side=16, step=2400, tile_size=0)
     assert (config.tile_size, loader.tile_size) == (0, 0)

@@ -58,16 +58,18 @@ def run(arguments: argparse.Namespace) -> int:
     min_score = first_known(arguments.min_score, model.threshold)
     predictor = VideoPredictor(videos, runner, model.config, outputs, min_score, arguments.draw)
 
-    if split is not None:
-        reporter.notes(size_notes(split.sizes, model.config, runner.config))
-        _predict_images(arguments, split, runner, outputs, min_score)
-    for path in predictor.names:
-        try:
-            predictor.run(path)
-        except DataError as error:
-            errors.append(str(error))
-    for cause in errors:
-        reporter.say(f"tridet: error: {cause}")
+    try:
+        if split is not None:
+            reporter.notes(size_notes(split.sizes, model.config, runner.config))
+            _predict_images(arguments, split, runner, outputs, min_score)
+        for path in predictor.names:
+            try:
+                predictor.run(path)
+            except DataError as error:
+                errors.append(str(error))
+    finally:  # also after Ctrl-C, since the results of the earlier files stay
+        for cause in errors:
+            reporter.say(f"tridet: error: {cause}")
     return 1 if errors else 0
 
 

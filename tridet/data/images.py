@@ -18,7 +18,7 @@ from PIL import ExifTags, Image, ImageChops, ImageFile, TiffImagePlugin, Unident
 from torch import Tensor
 
 from tridet.data.errors import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE, DataError, StrPath
-from tridet.data.pixels import DeepValues, PixelRange, rgb_of, rgb_of_deep
+from tridet.data.pixels import DeepValues, PixelRange, rgb_of, rgb_of_deep, strips
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".bmp", ".webp", ".avif", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
@@ -27,7 +27,6 @@ UNDECODABLE_SUFFIXES = frozenset(
     {".heic", ".heif", ".jxl", ".jp2", ".dcm", ".exr", ".psd", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf"}
 )
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")  # none of which starts another program
-_STRIP_PIXELS = 2**22
 _JPEG_BLOCK = 16  # pixels a side, at most
 _JPEG_END = b"\xff\xd9"
 _ENDINGS = {"JPEG": _JPEG_END, "MPO": _JPEG_END, "GIF": b";", "PNG": b"IEND\xaeB`\x82"}
@@ -106,9 +105,8 @@ def read_image(path: StrPath, pixel_range: PixelRange = "bit_depth") -> Tensor:
 def pixels_of(image: Image.Image) -> NDArray[np.uint8]:
     """An RGB image as [H, W, 3]. It is copied in strips, since `np.array` holds two more copies of it on the way."""
     pixels = np.empty((image.height, image.width, 3), np.uint8)
-    rows = max(1, _STRIP_PIXELS // image.width)
-    for top in range(0, image.height, rows):
-        pixels[top : top + rows] = np.asarray(image.crop((0, top, image.width, min(top + rows, image.height))))
+    for rows in strips(image.height, image.width):
+        pixels[rows] = np.asarray(image.crop((0, rows.start, image.width, rows.stop)))
     return pixels
 
 
@@ -176,8 +174,10 @@ def _deep_values(image: Image.Image) -> DeepValues | None:
             case "ppm" | "ppm_plain", (_, int(greatest_value)) if greatest_value > 255:
                 return _deep_ppm(image, image.fp)
         if all(_DEEP_RAW_MODE.fullmatch(_arguments(tile.args)[0]) for tile in image.tile):
-            high, low = (_byte_of_each_value(image, image.fp, is_low) for is_low in (False, True))
-            return high << 8 | low
+            values = _byte_of_each_value(image, image.fp, is_low=False).astype(np.uint16)
+            values <<= 8
+            values |= _byte_of_each_value(image, image.fp, is_low=True)
+            return values
     return np.asarray(image) if image.mode.startswith("I") else None
 
 
@@ -198,7 +198,7 @@ def _arguments(of_decoder: tuple[object, ...] | str | None) -> tuple[str, *tuple
     return str(raw_mode), *others
 
 
-def _byte_of_each_value(image: ImageFile.ImageFile, file: IO[bytes], is_low: bool) -> DeepValues:
+def _byte_of_each_value(image: ImageFile.ImageFile, file: IO[bytes], is_low: bool) -> NDArray[np.uint8]:
     """Pillow keeps the high byte of each 16-bit colour, and so the low one if it is told the wrong byte order."""
     file.seek(0)
     copy = _open(io.BytesIO(file.read()))
@@ -209,7 +209,7 @@ def _byte_of_each_value(image: ImageFile.ImageFile, file: IO[bytes], is_low: boo
         copy.tile = [
             tile._replace(args=(swapped, *_arguments(tile.args)[1:]) if others else swapped) for tile in copy.tile
         ]
-    return np.asarray(copy).astype(np.uint16)
+    return np.asarray(copy)
 
 
 def _deep_ppm(image: ImageFile.ImageFile, file: IO[bytes]) -> DeepValues:

@@ -49,7 +49,7 @@ def images_at(path: StrPath) -> tuple[list[str], list[str]]:
     files = list(filter(is_image, below))
     notes = list(undecodable_photos(below))
     if videos := list(filter(is_video, below)):
-        notes.append(f"{len(videos)} videos are skipped, such as {videos[0]}: name each one that is to be read")
+        notes.append(f"a video is read only if it is named itself, and {path} has {len(videos)}, such as {videos[0]}")
     if not files:
         raise DataError("; ".join([f"there are no images in {path}", *notes]))
     return files, notes

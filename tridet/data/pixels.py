@@ -16,6 +16,7 @@ DeepValues = NDArray[np.integer]  # [H, W] or [H, W, C], of more than 8 bits
 # - "stretch": the image's darkest and brightest values. It turns an empty frame's noise into texture.
 PixelRange = tuple[int, int] | Literal["bit_depth", "stretch"]
 FULL_RANGE = (0, 2**16 - 1)
+_STRIP_PIXELS = 2**20
 _MOST_CLIPPED = 0.9  # the share of an image's values that may lie outside the pixel range without a warning
 _LEAST_CLEAR = 0.05  # the share of an image that is wholly clear around a cut-out, however soft its edges are
 
@@ -24,9 +25,13 @@ def rgb_of_deep(values: DeepValues, pixel_range: PixelRange) -> Image.Image:
     """16-bit grey, RGB or RGBA values as an 8-bit RGB image."""
     colours = colour_channels(values)
     low, high = _limits(colours, pixel_range)
-    levels = ((colours.astype(np.float32) - low) * (255 / (high - low))).round()
-    pixels = levels.clip(0, 255).astype(np.uint8)
-    if np.count_nonzero(pixels != levels) > _MOST_CLIPPED * pixels.size:
+    pixels = np.empty(colours.shape, np.uint8)
+    clipped = 0
+    for rows in strips(*colours.shape[:2]):
+        levels = ((colours[rows].astype(np.float32) - low) * (255 / (high - low))).round()
+        pixels[rows] = levels.clip(0, 255)
+        clipped += int(np.count_nonzero(pixels[rows] != levels))
+    if clipped > _MOST_CLIPPED * pixels.size:
         warnings.warn(
             f"a 16-bit image lies almost wholly outside the values {low} to {high}, so it turns black or white. "
             "If it is from another camera, give its range with --pixel-range (in Python, pixel_range)",
@@ -78,8 +83,19 @@ def extremes(colours: DeepValues) -> tuple[int, int]:
     """The darkest and the brightest level that 2x2 pixels reach together, which no dead or hot pixel or column does."""
     if min(colours.shape[:2]) < 2:
         return int(colours.min()), int(colours.max())
-    corners = [colours[:-1, :-1], colours[:-1, 1:], colours[1:, :-1], colours[1:, 1:]]
-    return int(np.max(corners, axis=0).min()), int(np.min(corners, axis=0).max())
+    darkest, brightest = [], []
+    for rows in strips(len(colours) - 1, colours.shape[1]):
+        upper, lower = colours[:-1][rows], colours[1:][rows]
+        corners = np.stack([upper[:, :-1], upper[:, 1:], lower[:, :-1], lower[:, 1:]])
+        darkest.append(corners.max(axis=0).min())
+        brightest.append(corners.min(axis=0).max())
+    return int(min(darkest)), int(max(brightest))
+
+
+def strips(height: int, width: int) -> list[slice]:
+    """An image's rows, a few at a time, so that work on a large image needs no temporary copy of all of it."""
+    rows = max(1, _STRIP_PIXELS // width)
+    return [slice(top, min(top + rows, height)) for top in range(0, height, rows)]
 
 
 def _limits(colours: DeepValues, pixel_range: PixelRange) -> tuple[int, int]:

@@ -72,7 +72,9 @@ def choose_tiling(
         side = max(round(config.tile_size * scale), min(config.tile_size, model.min_size))
         return Tiling(config.tile_size, model.min_size if whole is None else _padded(side))
     if model.tile_size:  # that of the model to fine-tune
-        return Tiling(model.tile_size, input_side(model) if whole is not None else model.min_size)
+        if np.median(long_sides) <= model.tile_size:
+            return Tiling(model.tile_size, input_side(model) if whole is not None else model.min_size)
+        reporter.notes([f"the model's tiles of {model.tile_size} px are dropped, since most objects are larger"])
     if whole is None or config.max_size is not None:
         return None
 
