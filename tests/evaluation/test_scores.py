@@ -111,6 +111,7 @@ def test_a_models_classes_are_matched_in_either_case():
     assert results.renumbered(["Cat", "k", "dog"], ["dog", "K", "cat"]).labels.tolist() == [2, 0]
 
 
+@pytest.mark.slow
 def test_many_classes_take_little_memory(tmp_path):
     """All at once, the evaluators hold 200 kB for each class, and a slot for each class in each image."""
     names = [f"class {number}" for number in range(64)]

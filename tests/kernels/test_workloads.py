@@ -15,16 +15,14 @@ each_workload = pytest.mark.parametrize("workload", all_workloads(), ids=lambda 
 
 @each_workload
 def test_equals_its_reference(workload, device):
-    settings = workload.settings(device)
-    for setting in {settings[0], settings[-1]}:
-        workload.compare(setting)
+    workload.compare(workload.settings(device)[-1])
 
 
 @pytest.mark.slow
 @each_workload
 def test_equals_its_reference_in_the_other_dtypes_and_layouts(workload, device):
     settings = workload.settings(device)
-    for setting in settings[1:-1] + (workload.settings(device, large=True) if device.type == "cuda" else []):
+    for setting in settings[:-1] + (workload.settings(device, large=True) if device.type == "cuda" else []):
         workload.compare(setting)
 
 

@@ -129,6 +129,7 @@ def torchvisions_survivors(boxes, groups, threshold, limit):
 
 
 @needs_onnx
+@pytest.mark.slow
 def test_onnx_nms_equals_torchvisions_in_float16_too_and_takes_each_box_about_once():
     import onnx
     import onnxruntime

@@ -109,6 +109,7 @@ def assert_converts_to_float16(file, pixels):
 
 
 @any_size
+@pytest.mark.slow
 def test_the_command_writes_a_program_that_detects_alike(tmp_path, capsys):
     model = fcos(single_level=8)
     tridet.save(model, tmp_path / "model.safetensors")

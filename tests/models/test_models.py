@@ -82,6 +82,7 @@ def test_any_image_size_and_pixel_type(name, options, device):
 
 
 @TINY
+@pytest.mark.slow
 def test_a_step_on_the_kernels_equals_the_reference_and_reads_nothing(name, options, kernels, device):
     model, batch, results = shallow(name, options, device), batch_of(device), []
     for backend in ("triton", "torch"):

@@ -72,6 +72,7 @@ def test_the_best_model_is_kept(options, epoch, scripted):
 
 
 @pytest.mark.parametrize("average", [0.0, 0.9])
+@pytest.mark.slow
 def test_a_run_goes_on_from_its_latest_weights_while_it_keeps_earlier_ones(average, scripted, tmp_path):
     """Other weights than the whole run's would be a sixth epoch, which has no score."""
     settings, weights = scripted

@@ -122,6 +122,7 @@ def test_a_name_loads_unless_a_run_has_it(tmp_path, monkeypatch):
 
 
 @BOTH
+@pytest.mark.slow
 def test_a_run_keeps_the_classes_of_cocos_names(name, run, published, capsys):
     few = {} if name == FCOS else {"roi": {"samples": 4}}
     model = train(**run | {"init": name, "model_options": few}).model
@@ -155,6 +156,7 @@ def test_batch_norm_that_trained_keeps_its_eps_and_is_frozen(tmp_path):
     assert (config.norm_eps, config.frozen_norm) == (1e-5, True)
 
 
+@pytest.mark.slow
 def test_other_classes_start_afresh_and_resuming_needs_no_source(run, tmp_path, capsys):
     weights = generated(FCOS, classes=3)
     torch.save(weights, tmp_path / "own.pth")

@@ -75,6 +75,7 @@ def test_roi_pool(every_backend, device, level, size):
 @pytest.mark.parametrize(
     ("name", "arguments"), [("roi_align", (1, 1.0, 1)), ("roi_align", (1, 1.0, 0)), ("roi_pool", (1,))]
 )
+@pytest.mark.slow
 def test_more_rois_on_a_tile_than_one_scan_holds(name, arguments, backend, device):
     rois = torch.cat([torch.zeros(270, 1), torch.rand(270, 2), 1 + torch.rand(270, 2)], 1)
     rois[5:200, 1:] += 20  # these have no bins near the tile
