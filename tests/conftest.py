@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 
@@ -10,6 +12,12 @@ from tridet.runtime.backend import HAS_TRITON
 def _repeatable():
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False  # comparisons in float32 need float32 convolutions
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _ctrl_c_works():
+    """A shell's background job ignores Ctrl-C, which some tests send to themselves or to their children."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
