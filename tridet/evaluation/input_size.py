@@ -80,6 +80,11 @@ def choose_input_size(
     return chosen.size._replace(note="; ".join(notes) or None)
 
 
+def common_classes(labels: NDArray[np.int64]) -> NDArray[np.intp]:
+    """Those with enough boxes for their sizes to decide anything."""
+    return np.flatnonzero(np.bincount(labels) >= _BOXES_OF_A_CLASS)
+
+
 def _sizes_from(least: int, most: int) -> list[int]:
     return [least, *range((least // SIZE_DIVISOR + 1) * SIZE_DIVISOR, most + 1, SIZE_DIVISOR)]
 
@@ -88,7 +93,7 @@ def _size_for_objects(split: Split, config: DetectorConfig, max_size: int | None
     """The least short side at which each class's median object is this large. A box's side is its area's root."""
     is_object = split.is_object()
     labels = split.labels[is_object]
-    classes = np.flatnonzero(np.bincount(labels) >= _BOXES_OF_A_CLASS)
+    classes = common_classes(labels)
     sizes = _sizes_from(config.min_size, _MOST_OBJECTS_ACROSS * object_size)
     for min_size in sizes[:-1]:
         sides = np.sqrt(_box_sizes(split, config.with_size(min_size, max_size))[is_object].prod(axis=1))

@@ -13,7 +13,7 @@ from tridet.data import Split, TrainLoader
 from tridet.data.loading.sampling import padded, resized
 from tridet.data.loading.transformed import Transforms
 from tridet.data.records import Box, Record, build_split
-from tridet.evaluation.input_size import LARGEST_MIN_SIZE, InputSize
+from tridet.evaluation.input_size import LARGEST_MIN_SIZE, InputSize, common_classes
 from tridet.inference.tiles import SMALLEST_TILE, check_tile_size, input_side
 from tridet.models.config import ModelConfig
 from tridet.runtime.reporter import Reporter
@@ -24,7 +24,6 @@ _LEAST_SIDE = 8  # and are enlarged until they reach this
 _MOST_ENLARGING = 2
 _LOST_DETAIL = 0.75  # of the wanted scale: whole images are given up below this
 _OBJECTS_ACROSS = 4  # how many large objects fit side by side in a crop, if the model's size allows
-_BOXES_OF_A_CLASS = 10  # fewer may be labelling mistakes
 _PROBES = 8
 _PROBE_GRID = 48  # boxes a side
 _CROPPING_ZOOM = 2  # a pipeline that usually magnifies this much is taken to crop. Augmentation magnifies less.
@@ -131,7 +130,7 @@ def most_objects_in_a_tile(split: Split, tile_size: int) -> int:
 
 def _wanted_scale(short_sides: NDArray[np.float32], labels: NDArray[np.int64], object_size: int) -> float:
     """The scale that keeps all but the smallest twentieth of the objects, and the median one of every class."""
-    classes = np.flatnonzero(np.bincount(labels) >= _BOXES_OF_A_CLASS)
+    classes = common_classes(labels)
     median = min(np.median(sides) for sides in (short_sides, *(short_sides[labels == label] for label in classes)))
     small = min(np.percentile(short_sides, 5), median)
     unharmed = min(1, max(_CLEAR_SIDE / small, object_size / median))
