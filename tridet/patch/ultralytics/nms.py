@@ -13,6 +13,7 @@ from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,7 +59,8 @@ def _suppress(settings: Any) -> Any:
     classes = settings.nc or outputs.shape[1] - 4
     allowed = None
     if settings.classes is not None:
-        wanted = set(torch.as_tensor(settings.classes).flatten().tolist())  # also a number, a range or an array
+        given = settings.classes  # a list, a number, a range, an array or a tensor
+        wanted = set(np.ravel(given.tolist() if isinstance(given, Tensor) else given).tolist())
         allowed = constant(tuple([label in wanted for label in range(classes)]), torch.bool, outputs.device)
     detections = flat_nms(
         outputs,
