@@ -8,6 +8,7 @@ from torch import nn
 from torchvision.models._utils import IntermediateLayerGetter
 
 from tests.support import stock
+from tests.support.compiling import check_launch_caches
 from tridet import fusion
 from tridet.diagnostics.agreement import assert_agree
 from tridet.fusion.sequence import Chain
@@ -23,21 +24,8 @@ def plain_and_fused(module):
 def test_a_launch_cache_serves_one_kind_of_arguments(kernels, device, monkeypatch):
     """`launch_at` reuses a binary unseen, so a launch of another kind there would read out of bounds."""
     from tridet_kernels.layers import canvas
-    from tridet_kernels.runtime.launch import Kernel
 
-    kinds = {}
-
-    def kind_of(value):
-        if isinstance(value, torch.Tensor):
-            return value.dtype, value.data_ptr() % 16 == 0
-        return tuple(map(kind_of, value)) if isinstance(value, tuple) else float if type(value) is float else value
-
-    def check(kernel, cache, grid, *arguments):
-        sizes = [hint in ("tl.int32", "tl.int64") for hint in kernel.fn.fn.__annotations__.values()]
-        kind = [kind_of(value) for value, is_size in zip(arguments, sizes) if not is_size]
-        assert kinds.setdefault((kernel, id(cache)), (kind, cache))[0] == kind, kernel.fn.fn.__name__
-
-    monkeypatch.setattr(Kernel, "launch_at", check)
+    check_launch_caches(monkeypatch)
     monkeypatch.setattr(canvas, "_layout", canvas.Layout)
     monkeypatch.setattr(canvas, "LARGE_LEVEL", 100)
     tower = nn.Sequential(nn.Conv2d(8, 6, 3, padding=1), nn.GroupNorm(2, 6), nn.ReLU(), nn.Conv2d(6, 3, 1)).to(device)

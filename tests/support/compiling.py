@@ -84,6 +84,27 @@ def recording():
         yield launches
 
 
+def check_launch_caches(monkeypatch):
+    """Make `launch_at` run nothing, and fail if one cache meets two variants. Returns the variants, by cache."""
+    from tridet_kernels.runtime.launch import Kernel
+
+    variants = {}
+
+    def described(value):
+        if isinstance(value, torch.Tensor):
+            return value.dtype, value.data_ptr() % 16 == 0
+        return tuple(map(described, value)) if isinstance(value, tuple) else float if type(value) is float else value
+
+    def check(kernel, cache, grid, *arguments):
+        sizes = [hint in ("tl.int32", "tl.int64") for hint in kernel.fn.fn.__annotations__.values()]
+        variant = [described(value) for value, is_size in zip(arguments, sizes) if not is_size]
+        first, _ = variants.setdefault((kernel, id(cache)), (variant, cache))  # holding the cache keeps its id unique
+        assert first == variant, kernel.fn.fn.__name__
+
+    monkeypatch.setattr(Kernel, "launch_at", check)
+    return variants
+
+
 def launches_of(workload, setting):
     call = workload.build(setting)
     with recording() as launches:

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+from tests.support.compiling import check_launch_caches
 from tridet import ops
 from tridet.diagnostics.workload import Setting
 
@@ -20,21 +21,7 @@ def unaligned(level):
 
 
 def test_launches_share_a_binary_only_if_triton_would_compile_them_alike(kernels, device, monkeypatch):
-    from tridet_kernels.runtime.launch import Kernel
-
-    variants = {}
-
-    def described(value):
-        if isinstance(value, torch.Tensor):
-            return value.dtype, value.data_ptr() % 16 == 0
-        return tuple(map(described, value)) if isinstance(value, tuple) else float if type(value) is float else value
-
-    def check(kernel, cache, grid, *arguments):
-        sizes = [hint in ("tl.int32", "tl.int64") for hint in kernel.fn.fn.__annotations__.values()]
-        variant = [described(value) for value, is_size in zip(arguments, sizes) if not is_size]
-        assert variants.setdefault((kernel, id(cache)), variant) == variant, kernel.fn.fn.__name__
-
-    monkeypatch.setattr(Kernel, "launch_at", check)
+    variants = check_launch_caches(monkeypatch)
     changes = [
         lambda maps: maps,
         lambda maps: [maps[0], unaligned(maps[1])],
