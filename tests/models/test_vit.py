@@ -59,6 +59,17 @@ def test_positions_are_stretched_over_a_larger_image_as_in_timm():
     assert (ViTBody(net, 0)(images)[:, -16:].movedim(1, -1) - expected).abs().mean() < 0.05
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_under_autocast_the_residual_stream_is_float32_as_in_timm(kind):
+    net = transformer(**KINDS[kind])
+    net.pos_embed.mul_(1e6)  # beyond float16
+    with torch.autocast("cpu", torch.float16):
+        tokens = ViTBody(net, 0)(torch.zeros(1, 3, 32, 32))
+    assert tokens.dtype == torch.float16
+    assert tokens.isfinite().all()
+
+
 @pytest.mark.parametrize(("stages", "first_block"), [(0, 0), (1, 0), (2, 2), (3, 4), (4, 6), (5, 8)])
 def test_a_stage_is_a_quarter_of_the_blocks(stages, first_block):
     body = ViTBody(transformer(depth=8), stages)
@@ -99,7 +110,7 @@ def test_attention_by_heads_equals_pytorchs_and_leaves_options_to_it(monkeypatch
     inputs = [torch.randn(2, 3, 9, 8, dtype=torch.float64, requires_grad=True) for _ in range(3)]
     for options in ({}, {"attn_mask": None, "dropout_p": 0.0}, {"is_causal": True}, {"attn_mask": torch.eye(9) > 0}):
         expected = F.scaled_dot_product_attention(*inputs, **options)
-        with cpu_attention.fastest_attention(torch.empty(2, 9, 24, dtype=torch.bfloat16)):
+        with cpu_attention.fastest_attention(torch.empty(2, 24, 3, 3, dtype=torch.bfloat16)):
             actual = F.scaled_dot_product_attention(*inputs, **options)
         torch.testing.assert_close(actual, expected)
         torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), inputs) for out in (actual, expected)))

@@ -14,10 +14,10 @@ from torch.overrides import TorchFunctionMode
 _MOST_TOKENS = 2048  # above this, the matrices that the backward pass needs would take too much memory
 
 
-def fastest_attention(tokens: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """A context in which to run a transformer's blocks on these [B, N, C] tokens."""
-    is_eager_cpu = tokens.device.type == "cpu" and not torch.compiler.is_compiling()
-    if is_eager_cpu and tokens.dtype == torch.bfloat16 and tokens.shape[1] <= _MOST_TOKENS:
+def fastest_attention(patches: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """A context in which to run a transformer's blocks on these embedded [B, C, H, W] patches."""
+    is_eager_cpu = patches.device.type == "cpu" and not torch.compiler.is_compiling()
+    if is_eager_cpu and patches.dtype == torch.bfloat16 and patches.shape[2] * patches.shape[3] <= _MOST_TOKENS:
         return _PlainAttention()
     return contextlib.nullcontext()
 

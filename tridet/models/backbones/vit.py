@@ -49,7 +49,7 @@ class ViTBody(nn.Module):
         tokens = self.norm_pre(self._with_positions(patches))
         extras = tokens.shape[1] - rows * columns  # the class token and the registers come first
         kept = []
-        with fastest_attention(tokens):
+        with fastest_attention(patches):
             for done, block in enumerate(self.blocks, 1):
                 tokens = block(tokens)
                 kept += [_normalised(tokens[:, extras:]).to(patches.dtype) for tap in self.taps if tap == done]
@@ -60,14 +60,14 @@ class ViTBody(nn.Module):
         placed = self.pos_embed.shape[1] - self.grid[0] * self.grid[1]  # some models also give the extras a position
         grid = self.pos_embed[:, placed:].unflatten(1, self.grid).permute(0, 3, 1, 2)
         positions = F.interpolate(grid, patches.shape[2:], mode="bicubic")
-        tokens = (patches + positions.to(patches.dtype)).flatten(2).mT
+        tokens = (patches + positions).flatten(2).mT  # float32 under autocast, and so are the blocks' sums
         learned = [token for token in (self.cls_token, self.reg_token) if token is not None]
         if not learned:
             return tokens
         extras = torch.cat(learned, dim=1)
         if placed:
             extras = extras + self.pos_embed[:, :placed]
-        return torch.cat([extras.to(tokens.dtype).expand(len(tokens), -1, -1), tokens], dim=1)
+        return torch.cat([extras.expand(len(tokens), -1, -1), tokens], dim=1)
 
 
 def _normalised(tokens: Tensor) -> Tensor:
