@@ -91,6 +91,13 @@ def test_both_families_train_and_detect_at_any_size(family, options, device):
     assert {*model.backbone.neck.parameters()} & {*model.hidden_weights()}
 
 
+def test_images_must_be_padded_to_whole_patches():
+    with pytest.raises(ValueError, match="size_multiple must be a multiple of 16"):
+        detector(size_multiple=8)
+    _, size = detector(size_multiple=16).features(Batch.from_lists([torch.rand(3, 9, 33)], size=(9, 33)))
+    assert size == (16, 48)
+
+
 def test_a_classifiers_file_loads_whole(tmp_path):
     weights = timm.create_model("test_vit").state_dict()
     save_file(weights, tmp_path / "vit.safetensors")

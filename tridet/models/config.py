@@ -68,6 +68,11 @@ class ModelConfig:
             raise ValueError(f"num_classes must be a whole number from 1 up, got {self.num_classes!r}")
         if not self.body.takes_norm_eps and self.norm_eps != ModelConfig.norm_eps:
             raise ValueError(f"norm_eps cannot be set for {self.backbone}, whose norms have their own")
+        if self.size_multiple % self.body.size_multiple:
+            raise ValueError(
+                f"for {self.backbone}, size_multiple must be a multiple of {self.body.size_multiple}, "
+                f"got {self.size_multiple}"
+            )
 
     @property
     def body(self) -> Backbone:

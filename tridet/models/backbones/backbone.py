@@ -36,6 +36,7 @@ class Backbone:
     # Layers of Faster R-CNN's box head that start from the classifier's, and the names that those may have
     box_head_weights: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     smallest_side: int = 1  # of an input
+    size_multiple: int = 1  # of an input's sides
     # What its weights expect pixels in [0, 1] to be normalised by
     mean: tuple[float, float, float] = IMAGENET_MEAN
     std: tuple[float, float, float] = IMAGENET_STD

@@ -98,6 +98,7 @@ def vit_backbone(
         strides=vit_neck.STRIDES,
         channels=vit_neck.CHANNELS,
         weights=weights,
+        size_multiple=PATCH,
         takes_norm_eps=False,
         **declared,
     )
