@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import timm
 from PIL import Image
 
 import tridet
@@ -159,3 +160,25 @@ def test_the_scale_of_16_bit_images_is_measured_once_and_kept(settings, tmp_path
     low, high = tridet.load(result.checkpoint).config.pixel_range
     assert 0 <= low < 200 < 3800 < high < 4100
     assert next(iter(batches(loaders[0], 0, 1))).batch.images.max() > 200
+
+
+@pytest.mark.parametrize(
+    ("given", "flags"),
+    [
+        ({}, "--model fcos_dinov2 --recipe small"),
+        ({"backbone": "timm/test_vit"}, "--model fcos_tiny --recipe small --model-options backbone=timm/test_vit"),
+    ],
+)
+def test_a_failed_download_gives_the_flags_that_keep_the_model(given, flags, settings, monkeypatch):
+    """`--backbone FILE` alone would choose another model, which the file does not fit."""
+
+    def without_network(name, pretrained=False, **options):
+        if pretrained:
+            raise ConnectionError
+        return create_model(name, **options | {"depth": 1})
+
+    create_model = timm.create_model
+    monkeypatch.setattr(timm, "create_model", without_network)
+    del settings["model"], settings["backbone"], settings["model_options"]
+    with pytest.raises(OSError, match=f"could not download .*{flags} --backbone FILE"):
+        train(**settings | given | {"device": "cpu"})

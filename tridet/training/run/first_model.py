@@ -81,10 +81,22 @@ def first_model(
             reporter.notes([f"{config.init} has no class names, so every class starts afresh"])
         else:
             reporter.say(_describe_kept(dataset.classes, known, str(config.init)))
+    elif config.backbone == "imagenet" or _architecture(config):
+        _download_backbone(model, config)
     elif config.backbone != "random":
-        models.load_backbone(model, True if config.backbone == "imagenet" or _architecture(config) else config.backbone)
+        models.load_backbone(model, config.backbone)
     model.class_names = tuple(dataset.classes)
     return model
+
+
+def _download_backbone(model: models.Detector, config: TrainConfig) -> None:
+    try:
+        models.load_backbone(model)
+    except OSError as error:
+        flags = f"--model {config.model} --recipe {config.recipe}"  # `--backbone` alone would change both
+        if _architecture(config):
+            flags += f" --model-options backbone={config.backbone}"
+        raise OSError(f"{error}: {flags} --backbone FILE, or random in place of FILE") from error
 
 
 def _sized_config(
