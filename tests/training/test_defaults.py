@@ -182,3 +182,10 @@ def test_a_failed_download_gives_the_flags_that_keep_the_model(given, flags, set
     del settings["model"], settings["backbone"], settings["model_options"]
     with pytest.raises(OSError, match=f"could not download .*{flags} --backbone FILE"):
         train(**settings | given | {"device": "cpu"})
+
+
+@pytest.mark.parametrize("stages", [4, 5])
+def test_a_rate_for_a_frozen_backbone_is_noted(stages, settings, capsys):
+    settings |= toy.settings(backbone="timm/test_vit", frozen_stages=stages)
+    train(**settings | {"backbone_lr_factor": 0.1, "steps": 1})
+    assert ("--backbone-lr-factor has no effect" in capsys.readouterr().err) == (stages == 5)

@@ -18,6 +18,7 @@ from tridet.inference import Evaluation
 from tridet.inference.tiles import input_side
 from tridet.models import Detector
 from tridet.models.building import DEFAULT_PRESET
+from tridet.models.detector import backbone_body
 from tridet.models.weights.starting_points import TORCHVISION, read_starting_point
 from tridet.runtime.backend import uses_triton
 from tridet.runtime.devices import choose_device, default_workers, device_of
@@ -221,6 +222,9 @@ def _announce(state: TrainState, val: Split, folder: RunFolder, out: RunFolder) 
         reporter.notes([f"this run has stopped early; to train on, start a new one with --init {folder.path}"])
     if config.decay != "steps" and config.decay_at != TrainConfig.decay_at:
         reporter.notes(["--decay-at has no effect without --decay steps"])
+    trains_backbone = any(parameter.requires_grad for parameter in backbone_body(state.model).parameters())
+    if config.backbone_lr_factor and not trains_backbone:
+        reporter.notes(["--backbone-lr-factor has no effect on a frozen backbone: add --model-options frozen_stages=3"])
     if state.steps < _FEW_STEPS:
         reporter.notes(["a detector needs a few hundred steps to learn; raise --epochs, or leave it out"])
     if folder.path != out.path:
