@@ -69,7 +69,7 @@ def test_no_size_within_reason_reaches_specks(tmp_path):
 
 def test_the_command_takes_trains_model_and_size_and_says_what_it_read(tmp_path, capsys):
     data = photos(tmp_path, scattered(40))
-    main(["analyze", "--data", str(data), "--json"])
+    main(["analyze", "--data", str(data), "--json", "--device", "cpu"])
     found = json.loads(capsys.readouterr().out)
     size = choose_input_size(load_dataset(data), models.configure("fcos_dinov2", 2, preset="task_aligned"), None, 24)
     assert found["preset"] == "task_aligned"
@@ -101,6 +101,14 @@ def test_duplicates_do_not_raise_the_input_size(tmp_path):
 def analyzed(capsys, *arguments):
     main(["analyze", "--json", *map(str, arguments)])
     return json.loads(capsys.readouterr().out)
+
+
+def test_on_a_large_gpu_the_command_takes_the_size_of_the_accurate_recipe(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("tridet.training.recipes._gpu_memory", lambda device: 2**40)
+    boxes = [[20 + 30 * step, 20, 16, 16] for step in range(10)]
+    write(tmp_path, {"labels.json": coco_of([boxes], (256, 384))})
+    assert analyzed(capsys, "--data", tmp_path)["min_size"] == 480
+    assert analyzed(capsys, "--data", tmp_path, "--model", "fcos_dinov2")["min_size"] == 384
 
 
 def test_lone_bars_have_one_figure_and_their_true_cause(tmp_path, capsys):

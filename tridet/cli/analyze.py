@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 
-from tridet import models, training
+from tridet import models
 from tridet.cli.output import print_json, print_line, print_table
 from tridet.data import load_dataset
 from tridet.evaluation import Analysis, analyze, assigner_of, choose_input_size
 from tridet.models.presets import PRESETS
 from tridet.runtime.devices import choose_device
 from tridet.runtime.reporter import Reporter
+from tridet.training.recipes import suited_to
 
 _LISTED = 10
 _ADVICE = {
@@ -34,9 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--train-split", nargs="+", action="extend", default=[], metavar="NAME", help="default: train")
     parser.add_argument("--val-split", metavar="NAME", help="default: val")
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out missing and damaged images")
-    parser.add_argument(
-        "--model", default=models.DEFAULT_MODEL, metavar="NAME", help="default: %(default)s, as in train"
-    )
+    parser.add_argument("--model", metavar="NAME", help=f"default: {models.DEFAULT_MODEL}, as in train")
     parser.add_argument("--preset", metavar="NAME", help=f"for FCOS: {', '.join(PRESETS)} (default: as in train)")
     parser.add_argument("--single-level", type=int, metavar="STRIDE", help="one level that takes boxes of every size")
     parser.add_argument("--min-size", type=int, metavar="N", help="images' short side (default: as in train)")
@@ -47,12 +46,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     sizes = {name: size for name in ("min_size", "max_size") if (size := getattr(arguments, name)) is not None}
-    recipe = training.configure(model=arguments.model)
+    device = choose_device(arguments.device)
+    recipe = suited_to(device, {"model": arguments.model} if arguments.model else {})
     preset = arguments.preset or recipe.preset
-    config = models.configure(arguments.model, 1, preset=preset, **sizes)
+    config = models.configure(recipe.model, 1, preset=preset, **sizes)
     if arguments.single_level is not None and arguments.single_level < 1:
         raise ValueError(f"--single-level takes a stride in pixels, such as 16, got {arguments.single_level}")
-    device = choose_device(arguments.device)
     dataset = load_dataset(
         arguments.data,
         train_splits=arguments.train_split,
