@@ -10,7 +10,7 @@ from torch import nn
 
 from tests.support import stock, toy
 from tests.support.compare import losses_and_gradients
-from tridet import Batch, models
+from tridet import Batch, backend, models
 from tridet.exporting import writing as exporting
 from tridet.models.backbones import cpu_attention
 from tridet.models.backbones.vit import ViTBody
@@ -89,6 +89,19 @@ def test_both_families_train_and_detect_at_any_size(family, options, device):
     maps, size = model.features(Batch.from_lists([torch.rand(3, 1, 130, device=device)]))
     assert [level.shape[3] for level in maps] == [-(-size[1] // stride) for stride in model.config.strides]
     assert {*model.backbone.neck.parameters()} & {*model.hidden_weights()}
+
+
+@pytest.mark.slow
+def test_the_neck_on_the_kernels_equals_pytorchs_ops(kernels, device):
+    """Its convolutions have no bias, and its norms' groups have 12 and 24 channels."""
+    neck = stock.unsettle(detector().backbone.neck).to(device)
+    inputs = torch.randn(1, 256, 2, 4, device=device), torch.randn(1, 3, 32, 64, device=device)
+    results = []
+    for name in ("triton", "torch"):
+        with backend(name):
+            maps = list(neck(*inputs).values())
+            results.append([*maps, *torch.autograd.grad(sum(level.sin().sum() for level in maps), neck.parameters())])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
 
 
 def test_images_must_be_padded_to_whole_patches():
