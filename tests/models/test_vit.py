@@ -12,7 +12,7 @@ from tests.support import stock, toy
 from tests.support.compare import losses_and_gradients
 from tridet import Batch, backend, models
 from tridet.exporting import writing as exporting
-from tridet.models.backbones import cpu_attention
+from tridet.models.backbones import cpu_attention, vit_neck
 from tridet.models.backbones.vit import ViTBody
 
 TINY = "timm/test_vit"  # six blocks of 64 channels
@@ -102,6 +102,14 @@ def test_the_neck_on_the_kernels_equals_pytorchs_ops(kernels, device):
             maps = list(neck(*inputs).values())
             results.append([*maps, *torch.autograd.grad(sum(level.sin().sum() for level in maps), neck.parameters())])
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+def test_the_maps_stay_channels_last_where_a_pixel_shuffle_does_not(monkeypatch):
+    shuffle = F.pixel_shuffle
+    monkeypatch.setattr(F, "pixel_shuffle", lambda *arguments: shuffle(*arguments).contiguous())
+    inputs = [torch.randn(2, 8, 4, 4), torch.randn(2, 3, 64, 64)]
+    maps = vit_neck.ViTNeck(8, finest_stride=8)(*(x.to(memory_format=torch.channels_last) for x in inputs))
+    assert all(level.is_contiguous(memory_format=torch.channels_last) for level in maps.values())
 
 
 def test_images_must_be_padded_to_whole_patches():

@@ -35,7 +35,8 @@ class ViTNeck(nn.Module):
         at_16 = self.mix(tokens)
         at_16 = at_16 + self.residual(at_16)
         at_4 = self.stem(images)
-        at_8 = self.merge(F.pixel_shuffle(self.unfold(at_16), 2) + self.stem_down(at_4))
+        # A sum takes its first operand's layout, and a pixel shuffle need not keep channels last.
+        at_8 = self.merge(self.stem_down(at_4) + F.pixel_shuffle(self.unfold(at_16), 2))
         maps = [at_4, at_8, at_16, self.down(at_16)]
         return {str(level): values for level, values in enumerate(maps[self.first :])}
 
