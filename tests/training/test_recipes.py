@@ -1,5 +1,6 @@
 """Which recipe, model and precision a run takes, and runs of the default model."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +17,7 @@ from tridet.models.backbones.vit import vit_backbone
 from tridet.training import TrainConfig, configure, train
 from tridet.training.optim.optimizer import learning_rate
 from tridet.training.recipes import suited_to
+from tridet.training.run.first_model import requested_config
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -32,7 +34,7 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
         (80, {"model": "fcos_tiny", "init": "run"}, "small", "fcos_tiny"),
         (80, {"backbone": "random"}, "small", "fcos_tiny"),
         (80, {"model_options": {"backbone": "resnet34"}}, "small", "fcos_tiny"),
-        (4, {"recipe": "accurate", "backbone": "resnet34"}, "accurate", "fcos_dinov2"),
+        (4, {"recipe": "accurate", "backbone": "resnet34"}, "accurate", "fcos_tiny"),
     ],
     ids=str,
 )
@@ -43,23 +45,56 @@ def test_a_gpu_with_the_memory_takes_the_accurate_recipe(gib, given, recipe, mod
 
 
 @pytest.mark.parametrize(("native", "precision"), [(True, "bf16"), (False, "auto")])
-def test_the_default_model_takes_bfloat16_on_a_cpu_that_has_it(native, precision, monkeypatch):
+def test_a_vision_transformer_takes_bfloat16_on_a_cpu_that_has_it(native, precision, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native}, raising=False)
     assert (suited_to(CPU, {}).recipe, suited_to(CPU, {}).precision) == ("small", precision)
+    assert suited_to(CPU, {"backbone": "dinov2_small"}).precision == precision
     assert suited_to(CPU, {"precision": "fp32"}).precision == "fp32"
     assert suited_to(CPU, {"model": "fcos_tiny"}) == TrainConfig(preset="task_aligned")
 
 
-def test_only_the_models_own_pretrained_backbone_is_frozen():
-    assert configure(model_options={"tower_depth": 1}).model_options.items() >= {
-        ("frozen_stages", 5),
-        ("tower_depth", 1),
-    }
+@pytest.mark.parametrize(
+    ("given", "is_vit"),
+    [
+        ({}, True),
+        ({"model": "fcos_dinov2", "backbone": "dinov2.safetensors"}, True),
+        ({"backbone": "dinov2_small"}, True),
+        ({"model": "faster_rcnn_tiny", "backbone": "timm/test_vit"}, True),
+        ({"model": "fcos_resnet50", "model_options": {"backbone": "dinov2_small"}}, True),
+        ({"model": "fcos_dinov2", "backbone": "random"}, False),
+        ({"model": "fcos_dinov2", "backbone": "resnet34"}, False),
+        ({"model": "fcos_dinov2", "model_options": {"backbone": "resnet34"}}, False),
+    ],
+    ids=str,
+)
+def test_the_schedule_follows_the_backbone_and_not_the_models_name(given, is_vit):
+    config = configure(**given)
+    schedule = (config.model_options.get("frozen_stages"), config.lr, config.decay)
+    assert schedule == ((5, 2e-3, "linear") if is_vit else (None, 1e-3, "cosine"))
+    requested_config(replace(config, backbone="imagenet"), None)  # the family has all the recipe's options
+
+
+@pytest.mark.parametrize(
+    ("backbone", "pretrained", "options"),
+    [("dinov2_small", True, {"frozen_stages": 5}), ("dinov2_small", False, {}), ("resnet18", True, {})],
+)
+def test_fine_tuning_freezes_only_a_pretrained_vision_transformer(backbone, pretrained, options):
+    initial = models.configure("fcos_dinov2", 1, pretrained, backbone=backbone)
+    assert suited_to(CPU, {"model": "fcos_dinov2", "init": "run"}, initial).model_options == options
+
+
+def test_fine_tuning_trains_a_resnet_whatever_the_models_name(settings, tmp_path):
+    first = models.build("fcos_dinov2", 3, backbone="resnet18", min_size=64, max_size=64)
+    models.save(first, tmp_path / "first.safetensors")
+    del settings["model"], settings["backbone"], settings["model_options"]
+    tuned = train(**settings | {"init": tmp_path / "first.safetensors", "steps": 1, "eval_every": 0}).model
+    assert not torch.equal(tuned.backbone.body.conv1.weight.cpu(), first.backbone.body.conv1.weight)
+
+
+def test_model_options_change_only_their_own_part_of_the_recipe():
+    options = configure(model_options={"tower_depth": 1}).model_options
+    assert options == configure().model_options | {"tower_depth": 1}
     assert configure(model_options={"frozen_stages": 4}).model_options["frozen_stages"] == 4
-    assert configure(model="fcos_dinov2", backbone="timm/test_vit").model_options["frozen_stages"] == 5
-    assert configure(model="fcos_dinov2", init="run").model_options == {"frozen_stages": 5}
-    for backbone in ("random", "resnet34"):
-        assert "frozen_stages" not in configure(model="fcos_dinov2", backbone=backbone).model_options
 
 
 def test_a_given_length_replaces_the_recipes():

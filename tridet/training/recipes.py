@@ -1,23 +1,23 @@
-"""A recipe is a function from a model's name to its `TrainConfig`."""
+"""A recipe is a function from a model's name to its `TrainConfig`. `configure` fits that to the run's backbone."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from tridet import models
-from tridet.models.backbones.catalog import find_backbone, is_backbone_name
+from tridet.models.backbones.catalog import find_backbone, named_architecture
 from tridet.models.building import DEFAULT_PRESET
-from tridet.models.config import sets_fcos_rule
+from tridet.models.config import ModelConfig, sets_fcos_rule
 from tridet.models.presets import DENSE_PRESETS
 from tridet.runtime.settings import merged, replaced
 from tridet.training.config import TrainConfig, checked_settings
 
 _ACCURATE_MEMORY = 7 * 2**30  # in bytes. A card that is sold as 8 GB reports a little less.
+_VIT_RECIPES = ("small", "accurate")
 _OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adamw": {"lr": 6e-4, "weight_decay": 0.05, "bias_decay": False},
     "muon": {name: getattr(TrainConfig, name) for name in ("lr", "weight_decay", "bias_decay")},
@@ -26,23 +26,14 @@ _OPTIMIZERS: dict[str, dict[str, Any]] = {
 
 
 def small(model: str) -> TrainConfig:
-    """For hundreds to thousands of images, quickly, even on a CPU. A vision transformer stays frozen."""
-    architecture = models.configure(model, 1)
-    config = TrainConfig(model=model, preset="task_aligned" if architecture.family == "fcos" else None)
-    if not architecture.body.is_vit:
-        return config
-    config = replace(config, model_options={"frozen_stages": 5, "fcos": {"nms_threshold": 0.6}}, object_size=24)
-    config = replace(config, lr=2e-3, muon_lr_factor=3.0, warmup_steps=30, decay="linear")
-    return replace(config, epochs=8, min_steps=600, evaluations=2)
+    """For hundreds to thousands of images, quickly, even on a CPU."""
+    return TrainConfig(model=model, preset="task_aligned" if _is_fcos(model) else None)
 
 
 def accurate(model: str) -> TrainConfig:
-    """For a few minutes on a GPU: larger images, a longer run, and a backbone that trains."""
+    """For a few minutes on a GPU: larger images, mosaics and a longer run."""
     config = replace(small(model), recipe="accurate", object_size=30, mosaic=0.5, mosaic_until=0.7)
-    config = replace(config, epochs=36, min_steps=3000, evaluations=10)
-    if not models.configure(model, 1).body.is_vit:
-        return config
-    return replace(config, model_options=config.model_options | {"frozen_stages": 3}, backbone_lr_factor=0.05)
+    return replace(config, epochs=36, min_steps=3000, evaluations=10)
 
 
 def paper(model: str) -> TrainConfig:
@@ -81,38 +72,36 @@ def configure(**settings: Any) -> TrainConfig:
     return from_recipe(checked_settings(settings))
 
 
-def from_recipe(settings: Mapping[str, Any]) -> TrainConfig:
-    """`configure`, for settings that have been checked."""
-    config = RECIPES[settings.get("recipe", TrainConfig.recipe)](settings.get("model") or default_model(settings))
+def from_recipe(settings: Mapping[str, Any], initial: ModelConfig | None = None) -> TrainConfig:
+    """`configure`, for settings that have been checked. `initial` is the model that `init` holds."""
+    config = RECIPES[settings.get("recipe", TrainConfig.recipe)](_model(settings))
+    if _tunes_vit(settings, initial):
+        config = _for_vit(config)
     if settings.get("optimizer", config.optimizer) != config.optimizer:
         config = changed(config, _OPTIMIZERS[settings["optimizer"]])
     options = settings.get("model_options", {})
-    if settings.get("init"):  # which brings its own conventions
+    if settings.get("init"):  # which brings its own layers and conventions
         freezing = {name: value for name, value in config.model_options.items() if name == "frozen_stages"}
         config = replace(config, preset=None, model_options=freezing)
     elif config.preset in DENSE_PRESETS and sets_fcos_rule(options):
         config = replace(config, preset=DEFAULT_PRESET)
-    if config.model_options and not _keeps_pretrained_vit(settings):  # no other backbone can do without training
-        config = replace(config, model_options={}, backbone_lr_factor=None)
     return changed(config, {**settings, "model_options": merged(config.model_options, options)})
 
 
 def default_model(settings: Mapping[str, Any]) -> str:
     """The model of a run that names none and has no `init`."""
-    recipe = settings.get("recipe", TrainConfig.recipe)
-    takes_default = recipe == "accurate" or (recipe == "small" and not _chooses_backbone(settings))
+    takes_default = settings.get("recipe", TrainConfig.recipe) in _VIT_RECIPES and not _chooses_backbone(settings)
     return models.DEFAULT_MODEL if takes_default else TrainConfig.model
 
 
-def suited_to(device: torch.device, settings: Mapping[str, Any]) -> TrainConfig:
+def suited_to(device: torch.device, settings: Mapping[str, Any], initial: ModelConfig | None = None) -> TrainConfig:
     """`from_recipe`, with the recipe and the precision that suit this device, unless the settings choose them."""
     chooses_model = settings.get("model") or settings.get("init") or _chooses_backbone(settings)
     if not chooses_model and _gpu_memory(device) >= _ACCURATE_MEMORY:
         settings = {"recipe": "accurate", **settings}
-    config = from_recipe(settings)
-    if config.model == models.DEFAULT_MODEL and "precision" not in settings and _is_bfloat16_cpu(device):
-        return replace(config, precision="bf16")
-    return config
+    if _is_bfloat16_cpu(device) and _tunes_vit(settings, initial):
+        settings = {"precision": "bf16", **settings}
+    return from_recipe(settings, initial)
 
 
 def changed(config: TrainConfig, settings: Mapping[str, Any]) -> TrainConfig:
@@ -126,12 +115,34 @@ def _chooses_backbone(settings: Mapping[str, Any]) -> bool:
     return "backbone" in settings or "backbone" in settings.get("model_options", {})
 
 
-def _keeps_pretrained_vit(settings: Mapping[str, Any]) -> bool:
-    """Whether a model on a pretrained vision transformer still has one, with these settings."""
+def _model(settings: Mapping[str, Any]) -> str:
+    return settings.get("model") or default_model(settings)
+
+
+def _is_fcos(model: str) -> bool:
+    return models.configure(model, 1).family == "fcos"
+
+
+def _tunes_vit(settings: Mapping[str, Any], initial: ModelConfig | None) -> bool:
+    """Whether the run starts from a pretrained vision transformer, by a recipe that has settings for one."""
+    if settings.get("recipe", TrainConfig.recipe) not in _VIT_RECIPES:
+        return False
+    if initial is not None:
+        return initial.body.is_vit and initial.frozen_norm  # which only pretrained weights turn on by default
     backbone = settings.get("backbone", TrainConfig.backbone)
-    name = settings.get("model_options", {}).get("backbone", backbone)
-    is_architecture = is_backbone_name(name) and not Path(name).is_file()
-    return backbone != "random" and (not is_architecture or find_backbone(name).is_vit)
+    name = settings.get("model_options", {}).get("backbone") or named_architecture(backbone)
+    body = find_backbone(name) if name else models.configure(_model(settings), 1).body
+    return body.is_vit and backbone != "random"
+
+
+def _for_vit(config: TrainConfig) -> TrainConfig:
+    """A pretrained vision transformer needs less training, so the new layers can take a higher rate."""
+    config = replace(config, lr=2e-3, muon_lr_factor=3.0, warmup_steps=30, decay="linear")
+    head = {"fcos": {"nms_threshold": 0.6}} if _is_fcos(config.model) else {}
+    if config.recipe == "accurate":
+        return replace(config, model_options={"frozen_stages": 3, **head}, backbone_lr_factor=0.05)
+    config = replace(config, model_options={"frozen_stages": 5, **head}, object_size=24)
+    return replace(config, epochs=8, min_steps=600, evaluations=2)
 
 
 def _gpu_memory(device: torch.device) -> int:

@@ -90,7 +90,8 @@ def train(
         init = settings.get("init") if config is None else config.init
         source = saved or (ranks.on_first(partial(read_starting_point, init)) if init else None)
         if config is None:
-            config = ranks.on_first(partial(suited_to, device, inherited_settings(settings, source) | settings))
+            settings = inherited_settings(settings, source) | settings
+            config = ranks.on_first(partial(suited_to, device, settings, source.config if source else None))
         config = _runnable(replace(config, device=str(device)), ranks, device)
         if saved is None:
             requested_config(config, source)  # raises now, not after the data is read

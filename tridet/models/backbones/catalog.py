@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 import torchvision
 from torch import nn
@@ -63,6 +64,11 @@ _from_timm: dict[str, Backbone] = {}  # not `functools.cache`, which torch.compi
 def is_backbone_name(name: str) -> bool:
     """Whether the name has the form of a backbone's. timm may still have no such model."""
     return name in BACKBONES or name.startswith(timm_models.PREFIX)
+
+
+def named_architecture(value: str) -> str | None:
+    """The value, if it is a backbone's name and not that of a weights file."""
+    return value if is_backbone_name(value) and not Path(value).is_file() else None
 
 
 def find_backbone(name: str) -> Backbone:

@@ -15,7 +15,7 @@ from tridet.data.dataset import quoted_names
 from tridet.data.discovery.classes import match_classes
 from tridet.data.loading.transformed import Transforms
 from tridet.evaluation import choose_input_size
-from tridet.models.backbones.catalog import BACKBONES, is_backbone_name
+from tridet.models.backbones.catalog import BACKBONES, named_architecture
 from tridet.models.weights.checkpoint import Checkpoint
 from tridet.models.weights.starting_points import class_rows
 from tridet.runtime.reporter import Reporter
@@ -129,9 +129,9 @@ def _sized_config(
 def _architecture(config: TrainConfig) -> dict[str, str]:
     """The model option that `backbone` stands for, if it names an architecture and not the first weights."""
     name = config.backbone
-    if name in ("imagenet", "random") or Path(name).expanduser().is_file():
-        return {}
-    if not is_backbone_name(name):
+    if not named_architecture(name):
+        if name in ("imagenet", "random") or Path(name).expanduser().is_file():
+            return {}
         raise FileNotFoundError(
             f"there is no backbone weights file {name}. --backbone takes imagenet, random, a file, or an architecture "
             f"with its pretrained weights: {', '.join(BACKBONES)}, or timm/NAME for one of timm's"
