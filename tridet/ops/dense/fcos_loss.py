@@ -15,10 +15,11 @@ from tridet.core.levels import Level, count_locations
 from tridet.core.structures import TargetsLike, as_targets
 from tridet.cpu.dense.class_loss import sum_class_losses
 from tridet.cpu.dense.fcos_assign import choose_boxes
-from tridet.ops.checks import check_levels, remembered_by_shape
+from tridet.ops.checks import check_levels
 from tridet.ops.layout import dense_layout
 from tridet.ops.normalise import across_ranks, new_losses
 from tridet.ops.op import DenseOp
+from tridet.ops.shape_cache import remembered_by_shape
 from tridet.reference.dense import fcos_loss as reference
 from tridet.reference.reduction import Losses
 
