@@ -97,6 +97,18 @@ def test_model_options_change_only_their_own_part_of_the_recipe():
     assert configure(model_options={"frozen_stages": 4}).model_options["frozen_stages"] == 4
 
 
+@pytest.mark.parametrize(("model", "channels"), [("fcos_dinov2", 128), ("fcos_resnet50", 256)])
+def test_the_accurate_recipe_never_narrows_a_head(model, channels):
+    config = configure(model=model, recipe="accurate", backbone="dinov2_small")
+    assert requested_config(config, None).fpn_channels == channels
+
+
+def test_fine_tuning_by_the_accurate_recipe_keeps_the_checkpoints_layers():
+    initial = models.configure("fcos_dinov2", 1, True)
+    settings = {"model": "fcos_dinov2", "init": "run", "recipe": "accurate"}
+    assert suited_to(CPU, settings, initial).model_options == {"frozen_stages": 3}
+
+
 def test_a_given_length_replaces_the_recipes():
     assert TrainConfig(epochs=2, min_steps=25).length(10) == 30
     assert configure().length(1) == configure().min_steps

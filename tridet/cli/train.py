@@ -17,7 +17,7 @@ from tridet.training import TrainConfig, train
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --data PATH [--model NAME] [--epochs N] [--out DIR] [--resume] [--config FILE] [options]"
     parser.epilog = (
-        f"Models: {', '.join(models.NAMES)}. The defaults shown are the small recipe's for all but fcos_dinov2."
+        f"Models: {', '.join(models.NAMES)}. The defaults shown are the small recipe's for convolutional backbones."
     )
     parser.add_argument("--resume", action="store_true", help="continue the run in --out, with its own settings")
     parser.add_argument("--overwrite", action="store_true", help="replace the run in --out, once this one has ended")

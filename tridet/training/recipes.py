@@ -17,6 +17,7 @@ from tridet.runtime.settings import merged, replaced
 from tridet.training.config import TrainConfig, checked_settings
 
 _ACCURATE_MEMORY = 7 * 2**30  # in bytes. A card that is sold as 8 GB reports a little less.
+_ACCURATE_CHANNELS = 128  # of the FPN and the head, unless the model has more
 _VIT_RECIPES = ("small", "accurate")
 _OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adamw": {"lr": 6e-4, "weight_decay": 0.05, "bias_decay": False},
@@ -32,8 +33,8 @@ def small(model: str) -> TrainConfig:
 
 def accurate(model: str) -> TrainConfig:
     """For a few minutes on a GPU: larger images, mosaics and a longer run."""
-    config = replace(small(model), recipe="accurate", object_size=30, mosaic=0.5, mosaic_until=0.7)
-    return replace(config, epochs=36, min_steps=3000, evaluations=10)
+    config = replace(small(model), recipe="accurate", object_size=28, mosaic=1.0, mosaic_until=0.7)
+    return replace(config, epochs=30, min_steps=1200, evaluations=5)
 
 
 def paper(model: str) -> TrainConfig:
@@ -136,12 +137,14 @@ def _tunes_vit(settings: Mapping[str, Any], initial: ModelConfig | None) -> bool
 
 
 def _for_vit(config: TrainConfig) -> TrainConfig:
-    """A pretrained vision transformer needs less training, so the new layers can take a higher rate."""
-    config = replace(config, lr=2e-3, muon_lr_factor=3.0, warmup_steps=30, decay="linear")
-    head = {"fcos": {"nms_threshold": 0.6}} if _is_fcos(config.model) else {}
+    """`small` keeps a pretrained vision transformer frozen. `accurate` trains its second half, under a wider head."""
+    config = replace(config, muon_lr_factor=3.0, warmup_steps=30, decay="linear")
+    nms = {"fcos": {"nms_threshold": 0.6}} if _is_fcos(config.model) else {}
     if config.recipe == "accurate":
-        return replace(config, model_options={"frozen_stages": 3, **head}, backbone_lr_factor=0.05)
-    config = replace(config, model_options={"frozen_stages": 5, **head}, object_size=24)
+        channels = max(_ACCURATE_CHANNELS, models.configure(config.model, 1).fpn_channels)
+        options = {"frozen_stages": 3, "fpn_channels": channels, **nms}
+        return replace(config, model_options=options, backbone_lr_factor=0.04)
+    config = replace(config, model_options={"frozen_stages": 5, **nms}, object_size=24, lr=2e-3)
     return replace(config, epochs=8, min_steps=600, evaluations=2)
 
 
