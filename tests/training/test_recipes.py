@@ -109,6 +109,14 @@ def test_fine_tuning_by_the_accurate_recipe_keeps_the_checkpoints_layers():
     assert suited_to(CPU, settings, initial).model_options == {"frozen_stages": 3}
 
 
+def test_freezing_the_backbone_drops_the_recipes_rate_for_it():
+    """Otherwise `train` would say that a flag has no effect, though it was never given."""
+    frozen = {"recipe": "accurate", "model_options": {"frozen_stages": 5}}
+    assert configure(**frozen).backbone_lr_factor is None
+    assert configure(**frozen, backbone_lr_factor=0.5).backbone_lr_factor == 0.5
+    assert configure(recipe="accurate", model_options={"frozen_stages": 4}).backbone_lr_factor == 0.04
+
+
 def test_a_given_length_replaces_the_recipes():
     assert TrainConfig(epochs=2, min_steps=25).length(10) == 30
     assert configure().length(1) == configure().min_steps

@@ -18,6 +18,7 @@ from tridet.training.config import TrainConfig, checked_settings
 
 _ACCURATE_MEMORY = 7 * 2**30  # in bytes. A card that is sold as 8 GB reports a little less.
 _ACCURATE_CHANNELS = 128  # of the FPN and the head, unless the model has more
+_ALL_STAGES = 5  # the `frozen_stages` that freezes the whole backbone
 _VIT_RECIPES = ("small", "accurate")
 _OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adamw": {"lr": 6e-4, "weight_decay": 0.05, "bias_decay": False},
@@ -81,6 +82,8 @@ def from_recipe(settings: Mapping[str, Any], initial: ModelConfig | None = None)
     if settings.get("optimizer", config.optimizer) != config.optimizer:
         config = changed(config, _OPTIMIZERS[settings["optimizer"]])
     options = settings.get("model_options", {})
+    if options.get("frozen_stages") == _ALL_STAGES:
+        config = replace(config, backbone_lr_factor=None)
     if settings.get("init"):  # which brings its own layers and conventions
         freezing = {name: value for name, value in config.model_options.items() if name == "frozen_stages"}
         config = replace(config, preset=None, model_options=freezing)
@@ -144,7 +147,7 @@ def _for_vit(config: TrainConfig) -> TrainConfig:
         channels = max(_ACCURATE_CHANNELS, models.configure(config.model, 1).fpn_channels)
         options = {"frozen_stages": 3, "fpn_channels": channels, **nms}
         return replace(config, model_options=options, backbone_lr_factor=0.04)
-    config = replace(config, model_options={"frozen_stages": 5, **nms}, object_size=24, lr=2e-3)
+    config = replace(config, model_options={"frozen_stages": _ALL_STAGES, **nms}, object_size=24, lr=2e-3)
     return replace(config, epochs=8, min_steps=600, evaluations=2)
 
 
