@@ -107,7 +107,8 @@ def test_on_a_large_gpu_the_command_takes_the_size_of_the_accurate_recipe(tmp_pa
     monkeypatch.setattr("tridet.training.recipes._gpu_memory", lambda device: 2**40)
     boxes = [[20 + 30 * step, 20, 16, 16] for step in range(10)]
     write(tmp_path, {"labels.json": coco_of([boxes], (256, 384))})
-    assert analyzed(capsys, "--data", tmp_path)["min_size"] == 480
+    assert analyzed(capsys, "--data", tmp_path)["min_size"] == 448
+    assert analyzed(capsys, "--data", tmp_path, "--recipe", "small")["min_size"] == 384
     assert analyzed(capsys, "--data", tmp_path, "--model", "fcos_dinov2")["min_size"] == 384
 
 

@@ -11,7 +11,7 @@ from tridet.evaluation import Analysis, analyze, assigner_of, choose_input_size
 from tridet.models.presets import PRESETS
 from tridet.runtime.devices import choose_device
 from tridet.runtime.reporter import Reporter
-from tridet.training.recipes import suited_to
+from tridet.training.recipes import RECIPES, suited_to
 
 _LISTED = 10
 _ADVICE = {
@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--val-split", metavar="NAME", help="default: val")
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out missing and damaged images")
     parser.add_argument("--model", metavar="NAME", help=f"default: {models.DEFAULT_MODEL}, as in train")
+    parser.add_argument("--recipe", choices=list(RECIPES), metavar="NAME", help="default: as in train on this device")
     parser.add_argument("--preset", metavar="NAME", help=f"for FCOS: {', '.join(PRESETS)} (default: as in train)")
     parser.add_argument("--single-level", type=int, metavar="STRIDE", help="one level that takes boxes of every size")
     parser.add_argument("--min-size", type=int, metavar="N", help="images' short side (default: as in train)")
@@ -47,7 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     sizes = {name: size for name in ("min_size", "max_size") if (size := getattr(arguments, name)) is not None}
     device = choose_device(arguments.device)
-    recipe = suited_to(device, {"model": arguments.model} if arguments.model else {})
+    chosen = {name: value for name in ("model", "recipe") if (value := getattr(arguments, name))}
+    recipe = suited_to(device, chosen)
     preset = arguments.preset or recipe.preset
     config = models.configure(recipe.model, 1, preset=preset, **sizes)
     if arguments.single_level is not None and arguments.single_level < 1:
